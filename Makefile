@@ -1,0 +1,63 @@
+# make           ./train
+# make test      every test, the simulator's included
+# make sim       ./train-sim, whose device=cuda runs in the simulator
+# make parity    compares with transformers and PEFT, live
+# make lint      formatting, clang-tidy, layering, and the scripts' linters
+# make dist      a tarball for a GPU host with no network
+
+MAKEFLAGS += --no-builtin-rules --jobs=$(shell nproc)
+.DEFAULT_GOAL := all
+.DELETE_ON_ERROR:
+
+BUILD := build
+PACKAGES := tomlplusplus fmt libpcre2-8 libutf8proc libcurl
+
+CXXFLAGS ?= -O2
+# -Wrestrict misfires inside std::string in GCC 12.
+WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-restrict $(if $(WERROR),-Werror)
+INCLUDES := -Iinclude -I. $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null))
+COMPILE = $(CXX) -std=c++20 $(INCLUDES) $(CPPFLAGS) $(WARNINGS) -fopenmp -MMD -MP
+LDLIBS += $(shell pkg-config --libs $(PACKAGES) 2>/dev/null) -fopenmp -ldl
+
+SOURCES := $(filter-out src/cli/main.cpp,$(wildcard src/*/*.cpp))
+OBJECTS := $(SOURCES:%=$(BUILD)/%.o)
+TEST_SOURCES ?= $(wildcard test/unit/*.cpp test/e2e/*.cpp)
+TEST_SUPPORT := $(patsubst %,$(BUILD)/%.o,$(wildcard test/support/*.cpp))
+
+# Each part adds to OBJECTS and LDLIBS, and to the `test` target.
+include $(wildcard mk/*.mk)
+
+.PHONY: all test test-host clean
+all: train
+
+$(BUILD)/%.cpp.o: %.cpp
+	@mkdir -p $(@D)
+	@echo "  CXX   $<"
+	@$(COMPILE) $(CXXFLAGS) -c $< -o $@
+
+# Tests spend their time in the product's code, so they are built for a quick compile.
+$(BUILD)/test/%.cpp.o: CXXFLAGS := -O0
+
+$(BUILD)/libtemper.a: $(OBJECTS)
+	@rm -f $@
+	@$(AR) rcsT $@ $^
+
+define link
+@echo "  LINK  $@"
+@$(CXX) $(LDFLAGS) $^ $(LDLIBS) -o $@
+endef
+
+train: $(BUILD)/src/cli/main.cpp.o $(BUILD)/libtemper.a
+	$(link)
+
+$(BUILD)/temper-test: $(TEST_SOURCES:%=$(BUILD)/%.o) $(TEST_SUPPORT) $(BUILD)/libtemper.a
+	$(link)
+
+test: test-host
+test-host: $(BUILD)/temper-test train
+	$(BUILD)/temper-test
+
+clean:
+	rm -rf $(BUILD) dist train train-sim
+
+-include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

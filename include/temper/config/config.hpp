@@ -1,0 +1,116 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "temper/core/file.hpp"
+
+namespace temper {
+
+enum class Method : uint8_t { lora, full };
+enum class DeviceChoice : uint8_t { automatic, cuda, cpu };
+enum class DTypeChoice : uint8_t { automatic, bf16, fp32 };
+enum class DatasetFormat : uint8_t { automatic, alpaca, text, tokens, synthetic };
+enum class OptimizerName : uint8_t { adamw };
+enum class StateDType : uint8_t { fp32, bf16 };
+enum class ScheduleName : uint8_t { cosine, linear, constant };
+enum class MatmulPath : uint8_t { automatic, cublaslt, portable };
+enum class AttentionPath : uint8_t { automatic, cudnn, portable };
+
+struct ByteSize {
+  int64_t bytes = 0;
+};
+
+// A run's settings, each field named as its key. The list in keys.cpp gives each one's default, range and meaning.
+// An empty string or optional is a key left unset, whose value follows from the model, the data or the device.
+struct Config {
+  std::string output_dir;
+  bool overwrite{};
+  Method method{};
+  DeviceChoice device{};
+  DTypeChoice dtype{};
+  int64_t seed{};
+  std::optional<int64_t> threads;
+  bool deterministic{};
+  int64_t epochs{};
+  std::optional<int64_t> max_steps;
+  std::optional<int64_t> max_steps_per_epoch;
+  int64_t batch_size{};
+  int64_t gradient_accumulation_steps{};
+  std::optional<int64_t> global_batch_size;
+  std::optional<int64_t> max_seq_len;
+  double clip_grad_norm{};
+  int64_t log_every_n_steps{};
+  int64_t log_memory_every_n_steps{};
+
+  struct Model {
+    std::string path;
+    std::string revision;
+    std::string preset;
+  } model;
+
+  struct Lora {
+    int64_t rank{};
+    double alpha{};
+    double dropout{};
+    std::vector<std::string> targets;
+    std::string init_from;
+  } lora;
+
+  struct Dataset {
+    std::string path;
+    DatasetFormat format{};
+    bool shuffle{};
+    bool train_on_input{};
+    int64_t synthetic_rows{};
+  } dataset;
+
+  struct Optimizer {
+    OptimizerName name{};
+    double lr{};
+    std::array<double, 2> betas{};
+    double eps{};
+    double weight_decay{};
+    StateDType state_dtype{};
+  } optimizer;
+
+  struct LrScheduler {
+    ScheduleName name{};
+    int64_t warmup_steps{};
+  } lr_scheduler;
+
+  struct Memory {
+    std::optional<int64_t> tokens_per_pass;
+    std::optional<ByteSize> limit;
+  } memory;
+
+  struct Cuda {
+    MatmulPath matmul{};
+    AttentionPath attention{};
+  } cuda;
+};
+
+// The file, on top of those that it extends, with each `key=value` override on top of that. Fully checked.
+Config load_config(const fs::path& file, std::span<const std::string> overrides);
+
+// TOML that load_config reads back as the same config.
+std::string to_toml(const Config& config);
+
+struct ConfigDifference {
+  std::string key;
+  std::string left;  // as TOML, or "unset"
+  std::string right;
+};
+
+// The keys that make two configs different jobs. Those that only say where or how verbosely to run are left out.
+std::vector<ConfigDifference> job_differences(const Config& left, const Config& right);
+
+// Every key with its type, default and meaning.
+enum class KeyListStyle : uint8_t { text, markdown };
+std::string list_keys(KeyListStyle style);
+
+}  // namespace temper

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "temper/device/backend.hpp"
+
+// No CUDA header is needed here. A build without nvcc has these functions too, and finds no device.
+namespace temper {
+
+// For an op with a library's fast path and a portable kernel behind it.
+enum class PathChoice : uint8_t {
+  automatic,  // the library, giving way with a warning
+  library,    // the library, or a RunError that says why not
+  portable,
+};
+
+struct CudaOptions {
+  int device = 0;
+  bool deterministic = false;
+  PathChoice matmul = PathChoice::automatic;
+  PathChoice attention = PathChoice::automatic;
+};
+
+struct CudaDevices {
+  int count = 0;
+  bool hardware_present = false;  // the machine has an NVIDIA GPU, even if it cannot be used
+  std::string why_none;           // when count is 0: the cause, and what to do about it
+};
+
+CudaDevices find_cuda_devices();
+
+// For `doctor`, a line each: driver, runtime and libraries, with version and place or why they are missing.
+std::vector<std::string> describe_cuda_libraries();
+
+DeviceTraits cuda_traits();
+
+// Checks each library path against the portable kernel before it returns. An unusable device is an InputError.
+Backend open_cuda_backend(const CudaOptions& options);
+
+}  // namespace temper

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "temper/config/config.hpp"
+#include "temper/data/tokenizer.hpp"
+
+namespace temper {
+
+inline constexpr int32_t kNoLabel = -100;
+
+// As in transformers, labels are unshifted: labels[i] is predicted from ids[0 .. i), so labels[0] never counts.
+struct Example {
+  std::vector<int32_t> ids;
+  std::vector<int32_t> labels;
+};
+
+// Tokenized examples in file order, none of them empty.
+class Dataset {
+ public:
+  virtual ~Dataset() = default;
+
+  virtual int64_t size() const = 0;
+  virtual int length(int64_t index) const = 0;
+  virtual int target_count(int64_t index) const = 0;         // labels after the first that are not kNoLabel
+  virtual void read(int64_t index, Example& out) const = 0;  // reuses out's storage
+};
+
+struct DatasetOptions {
+  Config::Dataset config;
+  int64_t max_seq_len = 0;
+  int64_t vocabulary = 0;  // every id and label must be below it
+  int64_t seed = 0;
+  int threads = 1;
+  std::function<const Tokenizer&()> tokenizer;  // called only for formats that need one
+};
+
+// Every row of the files is either an example or counted as dropped.
+struct LoadedDataset {
+  std::unique_ptr<Dataset> examples;
+  DatasetFormat format{};    // never automatic
+  int64_t cut_rows = 0;      // longer than max_seq_len
+  int64_t dropped_rows = 0;  // with no token to predict, perhaps only after the cut
+};
+
+// A data set with nothing to learn is an InputError.
+LoadedDataset load_dataset(const DatasetOptions& options);
+
+}  // namespace temper

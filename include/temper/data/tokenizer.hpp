@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "temper/formats/repository.hpp"
+
+namespace temper {
+
+struct Token {
+  int32_t id = 0;
+  // The bytes of the text that it stands for. Empty, at the start or end, for one that the post-processor added.
+  uint32_t begin = 0;
+  uint32_t end = 0;
+};
+
+// BPE over a model's tokenizer.json, giving the ids of transformers' AutoTokenizer. Threads may share one.
+class Tokenizer {
+ public:
+  // A feature of the file that we lack is an InputError that names it.
+  explicit Tokenizer(Repository& model);
+  Tokenizer(Tokenizer&&) noexcept;
+  ~Tokenizer();
+
+  // `add_special_tokens` runs the post-processor, which adds the usual BOS. The text must be valid UTF-8.
+  std::vector<Token> encode(std::string_view text, bool add_special_tokens) const;
+
+  // The bytes that one token stands for, for display.
+  std::string token_text(int32_t id) const;
+
+  std::optional<int32_t> eos_id() const;
+
+ private:
+  struct Pipeline;
+  std::unique_ptr<const Pipeline> pipeline_;
+};
+
+}  // namespace temper

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "temper/core/tensor.hpp"
+#include "temper/device/runtime.hpp"
+
+namespace temper {
+
+enum class Category : uint8_t { parameters, gradients, optimizer_state, activations, temporaries };
+
+inline constexpr std::array<std::string_view, 5> kCategoryNames{"parameters", "gradients", "optimizer_state",
+                                                                "activations", "temporaries"};
+
+struct MemoryUse {
+  int64_t total = 0;
+  std::array<int64_t, kCategoryNames.size()> by_category{};
+};
+
+class Arena;
+
+// A tensor that owns its part of the arena.
+class Buffer : public Tensor {
+ public:
+  Buffer() = default;
+  Buffer(Buffer&& other) noexcept { swap(other); }
+  Buffer& operator=(Buffer&& other) noexcept;
+  ~Buffer();
+
+ private:
+  friend class Arena;
+  Buffer(Tensor tensor, Arena* arena, size_t block) : Tensor(tensor), arena_(arena), block_(block) {}
+  void swap(Buffer& other) noexcept;
+
+  Arena* arena_ = nullptr;
+  size_t block_ = 0;
+};
+
+// All of a run's tensors, in one allocation made before the first step.
+//
+// It is a stack: a released block is reused once everything above it is released too. So a smaller pass never
+// reaches higher than a larger one, and a dry run of the largest pass gives the exact size to reserve.
+// Reuse is safe for work on Stream::compute; another stream's use of a buffer must be ordered by events.
+class Arena {
+ public:
+  static constexpr int64_t kAlignment = 256;
+  static constexpr int64_t kUnlimited = int64_t{1} << 60;
+
+  // With `isolate`, each tensor is its own exact-size allocation, so that a memory checker sees overruns.
+  // An isolating arena or a dry one can take kUnlimited.
+  Arena(Runtime& runtime, int64_t capacity, bool isolate);
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+  ~Arena();
+
+  // Whether TEMPER_ISOLATE_TENSORS is set, as it is in the simulator and under compute-sanitizer.
+  static bool isolation_requested();
+
+  // Uninitialised. `name` must outlive the buffer.
+  Buffer allocate(std::string_view name, Category category, DType dtype, Shape shape);
+
+  bool isolates() const { return isolate_; }
+  int64_t capacity() const { return capacity_; }
+  int64_t high_water() const { return high_water_; }  // the capacity that would have been enough so far
+  const MemoryUse& live() const { return live_; }
+  const MemoryUse& peak() const { return peak_; }  // live() at its largest since reset_peak()
+  void reset_peak() { peak_ = live_; }
+
+ private:
+  friend class Buffer;
+
+  struct Block {
+    std::string_view name;
+    Category category;
+    std::byte* data;
+    int64_t bytes;
+    int64_t end;  // offset of the first byte after it
+    bool live;
+  };
+
+  void release(size_t block) noexcept;
+  void count(const Block& block, int sign);
+
+  Runtime& runtime_;
+  int64_t capacity_;
+  bool isolate_;
+  std::byte* base_;
+  std::vector<Block> blocks_;
+  int64_t high_water_ = 0;
+  MemoryUse live_;
+  MemoryUse peak_;
+};
+
+}  // namespace temper

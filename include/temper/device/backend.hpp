@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "temper/device/op_arguments.hpp"
+#include "temper/device/runtime.hpp"
+
+namespace temper {
+
+struct AttentionSize {
+  int64_t rows = 0;
+  Heads heads;
+  DType dtype = DType::f32;
+  bool backward = false;
+};
+
+// What decides a run's memory on one kind of device. Known without the device, so a dry run can use it.
+struct DeviceTraits {
+  int64_t row_multiple = 1;     // passes are rounded up to this many rows
+  int64_t workspace_bytes = 0;  // the one fixed workspace that ops share
+  int64_t logits_bytes = 0;     // about how large a chunk of logits should be
+  int64_t reserve_bytes = 0;    // what the driver, libraries and program take outside the arena
+  // Scratch for one attention call. It never shrinks as rows grow. A path that wants more is not used.
+  std::function<int64_t(const AttentionSize&)> attention_workspace_bytes = [](const AttentionSize&) { return 0; };
+};
+
+// Which implementation serves an op that has more than one.
+struct PathInUse {
+  std::string op;               // "matmul"
+  std::string implementation;   // "cuBLASLt 13.1.0"
+  std::string fallback_reason;  // why the fast path gave way, if it did
+};
+
+// A device's implementation of each op. Ops states the contracts and has checked the arguments, and no output is
+// empty. Work is queued on Stream::compute. `workspace` is 256-byte aligned scratch with arbitrary content.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  virtual void fill(Tensor x, float value) = 0;
+  virtual void fill_uniform(Tensor x, RandomKey key, float bound) = 0;
+  virtual void convert(Tensor y, ConstTensor x) = 0;
+  virtual void matmul(Tensor c, ConstTensor a, ConstTensor b, const MatmulOptions& options, Tensor workspace) = 0;
+  virtual void gather_rows(Tensor y, ConstTensor table, ConstTensor ids) = 0;
+  virtual void scatter_add_rows(Tensor table, ConstTensor x, ConstTensor ids, ConstTensor order) = 0;
+  virtual void rmsnorm(Tensor y, Tensor rstd, Tensor x, ConstTensor skip, ConstTensor weight, float eps) = 0;
+  virtual void rmsnorm_backward(Tensor dx, Tensor dweight, ConstTensor dy, ConstTensor x, ConstTensor rstd,
+                                ConstTensor weight, Tensor workspace) = 0;
+  virtual void rope(Tensor qkv, ConstTensor positions, ConstTensor angles, Heads heads) = 0;
+  virtual void rope_backward(Tensor dqkv, const AttentionGradients& d, ConstTensor positions, ConstTensor angles,
+                             Heads heads) = 0;
+  virtual void attention(Tensor out, Tensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads,
+                         Tensor workspace) = 0;
+  virtual void attention_backward(const AttentionGradients& d, ConstTensor dout, ConstTensor qkv, ConstTensor out,
+                                  ConstTensor lse, const Sequences& sequences, Heads heads, Tensor workspace) = 0;
+  virtual void swiglu(Tensor y, ConstTensor gate_up) = 0;
+  virtual void swiglu_backward(Tensor dgate_up, ConstTensor dy, ConstTensor gate_up) = 0;
+  virtual void dropout(Tensor y, ConstTensor x, ConstTensor examples, ConstTensor positions, const DropoutMask& mask,
+                       bool accumulate) = 0;
+  virtual void cross_entropy(Tensor losses, Tensor logits, ConstTensor targets, float gradient_scale) = 0;
+  virtual void add_sum(Tensor total, ConstTensor x, Summand summand, Tensor workspace) = 0;
+  virtual void adamw(const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update) = 0;
+
+  // As of now: a path can give way at start-up, or later at a shape that it cannot serve.
+  virtual std::vector<PathInUse> paths() const = 0;
+};
+
+struct Backend {
+  std::string name;  // "cuda:0 (NVIDIA H100 80GB HBM3)"
+  int64_t memory_bytes = 0;
+  DeviceTraits traits;
+  std::unique_ptr<Runtime> runtime;
+  std::unique_ptr<Kernels> kernels;  // none on the dry back end
+};
+
+// Computes nothing and holds no memory, yet takes every step that a device with these traits would.
+inline Backend open_dry_backend(DeviceTraits traits) {
+  return {"dry", 0, std::move(traits), make_dry_runtime(), nullptr};
+}
+
+}  // namespace temper

@@ -1,0 +1,128 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <span>
+
+#include "temper/core/numeric.hpp"
+#include "temper/core/random.hpp"
+#include "temper/core/tensor.hpp"
+
+// What ops take besides tensors. Formulas that every back end must share to the bit are written here, once.
+namespace temper {
+
+struct MatmulOptions {
+  bool transpose_a = false;
+  bool transpose_b = false;
+  bool accumulate = false;  // add to the output, not overwrite it
+  float scale = 1;
+};
+
+// A row of `qkv` is the query heads, then the key heads, then the value heads.
+// Query head h attends with key and value head h / group().
+struct Heads {
+  int query = 0;
+  int key_value = 0;
+  int dim = 0;
+
+  TEMPER_HOST_DEVICE int group() const { return query / key_value; }
+  TEMPER_HOST_DEVICE int64_t query_width() const { return int64_t{query} * dim; }
+  TEMPER_HOST_DEVICE int64_t key_width() const { return int64_t{key_value} * dim; }
+  TEMPER_HOST_DEVICE int64_t qkv_width() const { return query_width() + 2 * key_width(); }
+  bool operator==(const Heads&) const = default;
+};
+
+// The examples in a pass: example i is rows [starts[i], starts[i + 1]). starts[0] is 0 and none is empty.
+// Rows from tokens() on are filler, which rounds a pass up to DeviceTraits::row_multiple.
+struct Sequences {
+  ConstTensor starts;                    // [count + 1] int32
+  std::span<const int32_t> host_starts;  // the same numbers, readable during the op's call only
+
+  int count() const { return static_cast<int>(host_starts.size()) - 1; }
+  int64_t tokens() const { return host_starts.back(); }
+  int length(int i) const { return host_starts[i + 1] - host_starts[i]; }
+  int longest() const {
+    int most = 0;
+    for (int i = 0; i < count(); ++i) most = std::max(most, length(i));
+    return most;
+  }
+};
+
+// Which elements dropout keeps. It depends on a token's example and position, never on its row in a pass.
+struct DropoutMask {
+  RandomKey key;
+  float rate = 0;
+
+  TEMPER_HOST_DEVICE RandomKey for_token(int32_t example, int32_t position) const { return key[example][position]; }
+  // Column c is kept if for_token(...).bits16(c) >= threshold().
+  TEMPER_HOST_DEVICE uint32_t threshold() const { return static_cast<uint32_t>(rate * 65536.0F); }
+  TEMPER_HOST_DEVICE float scale() const { return 65536.0F / static_cast<float>(65536 - threshold()); }
+};
+
+enum class Summand : uint8_t { value, square };
+
+struct AdamWSettings {
+  double learning_rate = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+  double eps = 0;
+  double weight_decay = 0;
+  double clip_norm = 0;  // 0 is off
+  int64_t step = 1;      // from 1
+};
+
+// One AdamW update as PyTorch defines it, with the constants worked out in double.
+struct AdamWUpdate {
+  AdamWUpdate(const AdamWSettings& s, RandomKey rounding_key, int64_t first)
+      : decay(static_cast<float>(1 - s.learning_rate * s.weight_decay)),
+        one_minus_beta1(static_cast<float>(1 - s.beta1)),
+        one_minus_beta2(static_cast<float>(1 - s.beta2)),
+        step_size(static_cast<float>(s.learning_rate / (1 - std::pow(s.beta1, s.step)))),
+        root_correction(static_cast<float>(1 / std::sqrt(1 - std::pow(s.beta2, s.step)))),
+        eps(static_cast<float>(s.eps)),
+        clip_norm(static_cast<float>(s.clip_norm)),
+        rounding(rounding_key),
+        first_index(first) {}
+
+  TEMPER_HOST_DEVICE float gradient_scale(float squared_norm) const {
+    return clip_norm > 0 ? fminf(1.0F, clip_norm / (sqrtf(squared_norm) + 1e-6F)) : 1.0F;
+  }
+
+  // `g` is already scaled.
+  TEMPER_HOST_DEVICE void apply(float& weight, float& m, float& v, float g) const {
+    m += one_minus_beta1 * (g - m);
+    v += one_minus_beta2 * (g * g - v);
+    weight = weight * decay - step_size * m / (sqrtf(v) * root_correction + eps);
+  }
+
+  // For stochastic rounding of element i: bits 0-15 serve the weight, 16-31 m and 32-47 v.
+  TEMPER_HOST_DEVICE uint64_t noise(int64_t i) const { return rounding.bits(first_index + i); }
+
+  float decay;
+  float one_minus_beta1;
+  float one_minus_beta2;
+  float step_size;
+  float root_correction;
+  float eps;
+  float clip_norm;
+  RandomKey rounding;
+  int64_t first_index;  // of element 0 among all trainable elements, so that noise ignores how they are grouped
+};
+
+// Flat, contiguous and of one length.
+struct AdamWState {
+  Tensor weight;    // fp32 or bf16
+  Tensor master;    // fp32; optional, for a bf16 weight
+  Tensor m;         // fp32 or bf16
+  Tensor v;         // as m
+  Tensor gradient;  // fp32
+};
+
+struct AttentionGradients {
+  Tensor q;  // [N, query_width]
+  Tensor k;  // [N, key_width]
+  Tensor v;  // [N, key_width]
+};
+
+}  // namespace temper

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <initializer_list>
+
+#include "temper/core/range.hpp"
+#include "temper/device/arena.hpp"
+#include "temper/device/backend.hpp"
+
+namespace temper {
+
+// Every computation in Temper. Each op checks its shapes, states its cost in a named range, and queues the back
+// end's kernel. No op waits for the device.
+//
+// Outputs come first. N is rows of tokens. Tensors are fp32 or bf16, all the same unless stated; arithmetic is fp32,
+// rounded once on the way out. Tensors are contiguous unless stated, aligned only to their element, and overlap only
+// where stated. The same inputs give the same bits, except from a GPU library when `deterministic` is off.
+class Ops {
+ public:
+  Ops(Backend& backend, Arena& arena);
+
+  Arena& arena() const { return arena_; }
+  Runtime& runtime() const { return *backend_.runtime; }
+  const DeviceTraits& traits() const { return backend_.traits; }
+
+  // x = value.  x may be strided.
+  void fill(Tensor x, float value);
+
+  // x[i] = key.uniform(i) · bound, for i over the flattened x.
+  void fill_uniform(Tensor x, RandomKey key, float bound);
+
+  // y = x, rounded to nearest even.  y is fp32 or bf16; x is fp32, bf16 or fp16. Either may be strided.
+  void convert(Tensor y, ConstTensor x);
+
+  // c = scale · op(a) · op(b), plus the old c with `accumulate`.  op transposes if asked.
+  //   c [M, N] is fp32 or as a;  op(a) [M, K];  op(b) [K, N] as a;  K > 0. All may be strided.
+  // fp32 inputs are multiplied in full precision, never as TF32.
+  void matmul(Tensor c, ConstTensor a, ConstTensor b, const MatmulOptions& options = {});
+
+  // y[n] = table[ids[n]].  y [N, C], table [V, C], ids [N] int32.
+  void gather_rows(Tensor y, ConstTensor table, ConstTensor ids);
+
+  // table[ids[n]] += x[n], rows of one id being summed in a fixed order and then added.
+  //   table [V, C] is fp32 or as x;  x [N, C];  ids [N] int32
+  //   order [N] int32 lists the n by rising id; leave it out if ids already rise.
+  void scatter_add_rows(Tensor table, ConstTensor x, ConstTensor ids, ConstTensor order = {});
+
+  // x += skip, if given;  rstd = 1 / sqrt(mean(x² over C) + eps);  y = x · rstd · weight.
+  // The norm reads x as rounded and stored, so repeating the op without `skip` gives the same bits.
+  //   y, x, skip [N, C];  rstd [N] fp32;  weight [C]
+  void rmsnorm(Tensor y, Tensor rstd, Tensor x, ConstTensor skip, ConstTensor weight, float eps);
+
+  // With g = dy · weight and u = x · rstd:  dx += rstd · (g - u · mean(g · u));  dweight += Σ over N of dy · u.
+  //   dweight [C] fp32; leave it out for a frozen norm.
+  void rmsnorm_backward(Tensor dx, Tensor dweight, ConstTensor dy, ConstTensor x, ConstTensor rstd, ConstTensor weight);
+
+  // Rotates each query and key head in place: with D = heads.dim, (a, b) = elements (i, i + D/2) becomes
+  // (a·cos - b·sin, b·cos + a·sin), where cos = angles[positions[n], i] and sin = angles[positions[n], i + D/2].
+  //   qkv [N, qkv_width];  positions [N] int32;  angles [P, D] fp32
+  void rope(Tensor qkv, ConstTensor positions, ConstTensor angles, Heads heads);
+
+  // dqkv = [d.q rotated back, d.k rotated back, d.v].
+  void rope_backward(Tensor dqkv, const AttentionGradients& d, ConstTensor positions, ConstTensor angles, Heads heads);
+
+  // For each head, with s = q · kᵀ / sqrt(D) over the keys of the same example up to the query's own:
+  // lse = log Σ exp(s);  out = exp(s - lse) · v.  Filler rows of out and lse become zero; those of qkv are finite.
+  //   out [N, query_width];  lse [N, heads.query] fp32;  qkv [N, qkv_width];  N is a multiple of row_multiple
+  void attention(Tensor out, Tensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads);
+
+  // Overwrites d, its filler rows with zero. `out` and `lse` are as attention() left them.
+  void attention_backward(const AttentionGradients& d, ConstTensor dout, ConstTensor qkv, ConstTensor out,
+                          ConstTensor lse, const Sequences& sequences, Heads heads);
+
+  // y[n, f] = silu(gate_up[n, f]) · gate_up[n, F + f].  y [N, F], gate_up [N, 2F].
+  void swiglu(Tensor y, ConstTensor gate_up);
+
+  // Overwrites dgate_up, which may be the very memory of gate_up.
+  void swiglu_backward(Tensor dgate_up, ConstTensor dy, ConstTensor gate_up);
+
+  // y = x · mask.scale() where the mask keeps and 0 elsewhere, plus the old y with `accumulate`. Its own backward.
+  //   y, x [N, C];  examples, positions [N] int32
+  void dropout(Tensor y, ConstTensor x, ConstTensor examples, ConstTensor positions, const DropoutMask& mask,
+               bool accumulate = false);
+
+  // losses[n] = log Σ exp(logits[n]) - logits[n, targets[n]];  then, in place,
+  // logits[n] = gradient_scale · (softmax(logits[n]) - onehot(targets[n])).
+  //   losses [N] fp32;  logits [N, V], may be strided;  targets [N] int32, each in [0, V)
+  void cross_entropy(Tensor losses, Tensor logits, ConstTensor targets, float gradient_scale);
+
+  // total += Σ x, or Σ x². Summed as a tree, so that the error stays near 1e-6 at any length.
+  //   total [1] fp32;  x fp32
+  void add_sum(Tensor total, ConstTensor x, Summand summand);
+
+  // update.apply() on each element, with the gradient times update.gradient_scale(squared_norm); then gradient = 0.
+  // With a master, that is updated and the weight is its nearest bf16. Any other bf16 is rounded stochastically.
+  // If squared_norm ([1] fp32) is not finite, only the gradient changes.
+  void adamw(const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update);
+
+ private:
+  // Runs `launch(kernels)` in the op's range. Each operand counts as moved once, unless `bytes` says otherwise.
+  template <class Launch>
+  void run(std::string_view name, std::initializer_list<ConstTensor> operands, Cost cost, Launch launch);
+
+  Buffer attention_workspace(ConstTensor qkv, Heads heads, bool backward);
+
+  Backend& backend_;
+  Arena& arena_;
+  Buffer workspace_;
+};
+
+}  // namespace temper

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "temper/core/file.hpp"
+#include "temper/device/op_arguments.hpp"
+
+namespace temper {
+
+struct RopeConfig {
+  enum class Type : uint8_t { plain, linear, llama3 };
+
+  Type type = Type::plain;
+  double theta = 1e4;
+  double factor = 1;                   // linear and llama3
+  double low_freq_factor = 1;          // llama3
+  double high_freq_factor = 4;         // llama3
+  int64_t original_max_positions = 0;  // llama3
+};
+
+// What config.json says of a model.
+struct LlamaConfig {
+  int layers = 0;
+  int64_t hidden = 0;
+  int64_t intermediate = 0;
+  Heads heads;
+  int64_t vocabulary = 0;
+  int64_t max_positions = 0;
+  double norm_eps = 1e-6;
+  bool tied_embeddings = false;
+  RopeConfig rope;
+  std::vector<int32_t> eos_ids;
+
+  int64_t parameter_count() const;
+};
+
+// Reads transformers 4's spelling and 5's. Whatever would change the model's maths and is not ours is an InputError.
+LlamaConfig read_llama_config(const fs::path& config_json);
+
+// A known shape such as "llama2-7b". An unknown name is an InputError that lists the known ones.
+LlamaConfig llama_preset(std::string_view name);
+
+}  // namespace temper

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "temper/core/file.hpp"
+
+namespace temper {
+
+// A model's or data set's files, in a folder or on the Hugging Face hub. Names are relative, with '/'.
+class Repository {
+ public:
+  virtual ~Repository() = default;
+
+  // The folder or hub name, as the user gave it.
+  virtual const std::string& name() const = 0;
+
+  // A local path to the file, downloaded first if need be; nothing if there is no such file.
+  virtual std::optional<fs::path> find(const std::string& file) = 0;
+
+  // Every file, sorted.
+  virtual std::vector<std::string> list() = 0;
+
+  // As find(), but a missing file is an InputError.
+  fs::path get(const std::string& file);
+};
+
+enum class RepositoryKind : uint8_t { model, dataset };
+
+// A folder if there is one of that name, else a hub repository. `key` is the config key, for messages.
+std::unique_ptr<Repository> open_repository(const std::string& folder_or_name, RepositoryKind kind,
+                                            std::string_view key, const std::string& revision = "main");
+
+}  // namespace temper

@@ -1,0 +1,161 @@
+#include "temper/core/file.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <utf8proc.h>
+
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <utility>
+
+#include "temper/core/error.hpp"
+
+namespace temper {
+namespace {
+
+[[noreturn]] void fail_to_read(const fs::path& path) {
+  throw InputError("{}: cannot read: {}", path.string(), std::strerror(errno));
+}
+
+[[noreturn]] void fail_to_write(const fs::path& path) {
+  throw RunError("{}: cannot write: {}", path.string(), std::strerror(errno));
+}
+
+int open_for_writing(const fs::path& path, int mode) {
+  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | mode, 0666);
+  if (descriptor < 0) fail_to_write(path);
+  return descriptor;
+}
+
+// `bytes` starts with the byte-order mark.
+std::string utf16_to_utf8(std::string_view bytes, const fs::path& path) {
+  const size_t high = bytes.starts_with("\xfe\xff") ? 0 : 1;
+  size_t at = 2;
+  const auto next_unit = [&] {
+    if (at + 2 > bytes.size()) throw InputError("{}: its UTF-16 ends inside a character", path.string());
+    const int32_t unit = static_cast<uint8_t>(bytes[at + high]) << 8 | static_cast<uint8_t>(bytes[at + 1 - high]);
+    at += 2;
+    return unit;
+  };
+  std::string out;
+  while (at < bytes.size()) {
+    int32_t code = next_unit();
+    if (code >= 0xd800 && code < 0xe000) {
+      const int32_t low = code < 0xdc00 ? next_unit() : 0;
+      if (low < 0xdc00 || low >= 0xe000) throw InputError("{}: broken UTF-16 before byte {}", path.string(), at);
+      code = 0x10000 + ((code - 0xd800) << 10) + (low - 0xdc00);
+    }
+    std::array<uint8_t, 4> encoded{};
+    out.append(encoded.begin(), encoded.begin() + utf8proc_encode_char(code, encoded.data()));
+  }
+  return out;
+}
+
+}  // namespace
+
+File::File(int descriptor, fs::path path) : descriptor_(descriptor), path_(std::move(path)) {}
+
+File File::open(const fs::path& path) {
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) fail_to_read(path);
+  return {descriptor, path};
+}
+
+File File::create(const fs::path& path) { return {open_for_writing(path, O_TRUNC), path}; }
+File File::append(const fs::path& path) { return {open_for_writing(path, O_APPEND), path}; }
+
+File::File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)), path_(std::move(other.path_)) {}
+
+File& File::operator=(File&& other) noexcept {
+  std::swap(descriptor_, other.descriptor_);
+  std::swap(path_, other.path_);
+  return *this;
+}
+
+File::~File() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
+
+int64_t File::size() const {
+  struct stat status {};
+  if (::fstat(descriptor_, &status) != 0) fail_to_read(path_);
+  return status.st_size;
+}
+
+void File::read_at(int64_t offset, std::span<std::byte> out) const {
+  while (!out.empty()) {
+    const ssize_t count = TEMP_FAILURE_RETRY(::pread(descriptor_, out.data(), out.size(), offset));
+    if (count < 0) fail_to_read(path_);
+    if (count == 0) throw InputError("{}: the file is cut short: it ends before byte {}", path_.string(), offset + 1);
+    offset += count;
+    out = out.subspan(count);
+  }
+}
+
+int64_t File::read_some(std::span<char> out) {
+  const ssize_t count = TEMP_FAILURE_RETRY(::read(descriptor_, out.data(), out.size()));
+  if (count < 0) fail_to_read(path_);
+  return count;
+}
+
+void File::write(std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = TEMP_FAILURE_RETRY(::write(descriptor_, bytes.data(), bytes.size()));
+    if (count < 0) fail_to_write(path_);
+    bytes = bytes.subspan(count);
+  }
+}
+
+void File::sync() {
+  // EINVAL: the file system has no such call, as with folders on some network mounts.
+  if (::fsync(descriptor_) != 0 && errno != EINVAL) fail_to_write(path_);
+}
+
+bool File::lock(bool wait) {
+  if (TEMP_FAILURE_RETRY(::flock(descriptor_, wait ? LOCK_EX : LOCK_EX | LOCK_NB)) == 0) return true;
+  if (errno == EWOULDBLOCK) return false;
+  if (errno == ENOSYS || errno == ENOLCK) return true;  // a cluster file system mounted without locks
+  throw RunError("{}: cannot lock: {}", path_.string(), std::strerror(errno));
+}
+
+std::string read_file(const fs::path& path) {
+  File file = File::open(path);
+  std::string content;
+  content.reserve(file.size());
+  std::array<char, 1 << 16> block{};
+  while (const int64_t count = file.read_some(block)) content.append(block.data(), count);
+  return content;
+}
+
+std::string read_text_file(const fs::path& path) {
+  std::string bytes = read_file(path);
+  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) return utf16_to_utf8(bytes, path);
+  if (bytes.starts_with("\xef\xbb\xbf")) bytes.erase(0, 3);
+  return bytes;
+}
+
+void write_file(const fs::path& path, std::string_view content) {
+  const fs::path partial = fmt::format("{}.{}.partial", path.string(), ::getpid());
+  try {
+    File file = File::create(partial);
+    file.write(content);
+    file.sync();
+    if (::rename(partial.c_str(), path.c_str()) != 0) fail_to_write(path);
+  } catch (const RunError&) {
+    ::unlink(partial.c_str());
+    throw;
+  }
+}
+
+void make_directories(const fs::path& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  if (error) throw RunError("{}: cannot create the folder: {}", path.string(), error.message());
+}
+
+void sync_directory(const fs::path& path) { File::open(path.empty() ? "." : path).sync(); }
+
+}  // namespace temper

@@ -1,0 +1,64 @@
+#include "temper/device/arena.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "temper/core/numeric.hpp"
+#include "temper/core/text.hpp"
+
+namespace temper {
+
+Buffer& Buffer::operator=(Buffer&& other) noexcept {
+  Buffer(std::move(other)).swap(*this);
+  return *this;
+}
+
+Buffer::~Buffer() {
+  if (arena_ != nullptr) arena_->release(block_);
+}
+
+void Buffer::swap(Buffer& other) noexcept {
+  std::swap<Tensor>(*this, other);
+  std::swap(arena_, other.arena_);
+  std::swap(block_, other.block_);
+}
+
+Arena::Arena(Runtime& runtime, int64_t capacity, bool isolate)
+    : runtime_(runtime),
+      capacity_(capacity),
+      isolate_(isolate),
+      base_(isolate ? nullptr : runtime.allocate(capacity)) {}
+
+Arena::~Arena() {
+  if (base_ != nullptr) runtime_.release(base_);
+}
+
+bool Arena::isolation_requested() { return environment_flag("TEMPER_ISOLATE_TENSORS"); }
+
+Buffer Arena::allocate(std::string_view name, Category category, DType dtype, Shape shape) {
+  const int64_t bytes = shape.elements() * size_of(dtype);
+  const int64_t offset = blocks_.empty() ? 0 : blocks_.back().end;
+  const int64_t end = offset + round_up(bytes, kAlignment);
+  require(bytes >= 0 && end <= capacity_, "{} ({} bytes at {}) is beyond the planned {} bytes", name, bytes, offset,
+          capacity_);
+  std::byte* data = isolate_ ? runtime_.allocate(std::max<int64_t>(bytes, 1)) : base_ + offset;
+  blocks_.push_back({name, category, data, bytes, end, true});
+  count(blocks_.back(), +1);
+  high_water_ = std::max(high_water_, end);
+  if (live_.total > peak_.total) peak_ = live_;
+  return {Tensor(data, dtype, shape), this, blocks_.size() - 1};
+}
+
+void Arena::release(size_t block) noexcept {
+  blocks_[block].live = false;
+  count(blocks_[block], -1);
+  if (isolate_) runtime_.release(blocks_[block].data);
+  while (!blocks_.empty() && !blocks_.back().live) blocks_.pop_back();
+}
+
+void Arena::count(const Block& block, int sign) {
+  live_.total += sign * block.bytes;
+  live_.by_category[static_cast<size_t>(block.category)] += sign * block.bytes;
+}
+
+}  // namespace temper

@@ -1,0 +1,270 @@
+#include "temper/device/ops.hpp"
+
+namespace temper {
+namespace {
+
+enum class Layout : uint8_t { contiguous, strided };
+
+// Checks one op's operands. Its errors name the op, the operand and both shapes.
+class Operands {
+ public:
+  explicit Operands(std::string_view op) : op_(op) {}
+
+  void expect(std::string_view name, ConstTensor t, DType dtype, Shape shape,
+              Layout layout = Layout::contiguous) const {
+    const bool laid_out = t.contiguous() || (layout == Layout::strided && t.stride() > t.cols());
+    require(t && t.dtype() == dtype && t.shape() == shape && laid_out,
+            "{}: {} is {} [{}, {}] with stride {}, but must be {} [{}, {}]", op_, name, name_of(t.dtype()), t.rows(),
+            t.cols(), t.stride(), name_of(dtype), shape.rows, shape.cols);
+  }
+
+  void expect_like(std::string_view name, ConstTensor t, ConstTensor model) const {
+    expect(name, t, model.dtype(), model.shape());
+  }
+
+  void expect_float(std::string_view name, ConstTensor t, Layout layout = Layout::contiguous) const {
+    expect(name, t, t.dtype() == DType::bf16 ? DType::bf16 : DType::f32, t.shape(), layout);
+  }
+
+  void expect_qkv(ConstTensor qkv, Heads heads) const {
+    require(heads.key_value > 0 && heads.query % heads.key_value == 0 && heads.dim > 0 && heads.dim % 2 == 0,
+            "{}: {} query and {} key heads of size {}", op_, heads.query, heads.key_value, heads.dim);
+    expect_float("qkv", qkv);
+    expect("qkv", qkv, qkv.dtype(), {qkv.rows(), heads.qkv_width()});
+  }
+
+  void expect_gradients(const AttentionGradients& d, ConstTensor qkv, Heads heads) const {
+    expect("dq", d.q, qkv.dtype(), {qkv.rows(), heads.query_width()});
+    expect("dk", d.k, qkv.dtype(), {qkv.rows(), heads.key_width()});
+    expect("dv", d.v, qkv.dtype(), {qkv.rows(), heads.key_width()});
+  }
+
+  void expect_rope(ConstTensor qkv, ConstTensor positions, ConstTensor angles, Heads heads) const {
+    expect_qkv(qkv, heads);
+    expect("positions", positions, DType::i32, {1, qkv.rows()});
+    expect("angles", angles, DType::f32, {angles.rows(), heads.dim});
+  }
+
+  void expect_attention(ConstTensor out, ConstTensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads,
+                        int64_t row_multiple) const {
+    expect_qkv(qkv, heads);
+    expect("out", out, qkv.dtype(), {qkv.rows(), heads.query_width()});
+    expect("lse", lse, DType::f32, {qkv.rows(), heads.query});
+    expect("starts", sequences.starts, DType::i32, {1, sequences.count() + 1});
+    require(sequences.count() > 0 && sequences.host_starts[0] == 0, "{}: no sequence starts at row 0", op_);
+    for (int i = 0; i < sequences.count(); ++i) require(sequences.length(i) > 0, "{}: sequence {} is empty", op_, i);
+    require(sequences.tokens() <= qkv.rows() && qkv.rows() % row_multiple == 0,
+            "{}: {} tokens in {} rows, which must be a multiple of {}", op_, sequences.tokens(), qkv.rows(),
+            row_multiple);
+  }
+
+  void expect_swiglu(ConstTensor y, ConstTensor gate_up) const {
+    expect_float("y", y);
+    expect("gate_up", gate_up, y.dtype(), {y.rows(), 2 * y.cols()});
+  }
+
+ private:
+  std::string_view op_;
+};
+
+double per_element(ConstTensor t, double flops) { return static_cast<double>(t.elements()) * flops; }
+double moved(ConstTensor t, double times = 1) { return static_cast<double>(t.bytes()) * times; }
+
+// q · kᵀ and p · v, over the causal half only.
+double attention_flops(const Sequences& sequences, Heads heads) {
+  double pairs = 0;
+  for (int i = 0; i < sequences.count(); ++i) pairs += 0.5 * sequences.length(i) * (sequences.length(i) + 1.0);
+  return 4 * pairs * static_cast<double>(heads.query_width());
+}
+
+}  // namespace
+
+Ops::Ops(Backend& backend, Arena& arena)
+    : backend_(backend),
+      arena_(arena),
+      workspace_(arena.allocate("workspace", Category::temporaries, DType::u8, {1, traits().workspace_bytes})) {}
+
+template <class Launch>
+void Ops::run(std::string_view name, std::initializer_list<ConstTensor> operands, Cost cost, Launch launch) {
+  if (cost.bytes == 0) {
+    for (const ConstTensor& operand : operands) cost.bytes += moved(operand);
+  }
+  const Range range({.name = name, .cost = cost, .operands = operands});
+  if (backend_.kernels && operands.begin()->elements() > 0) launch(*backend_.kernels);
+}
+
+void Ops::fill(Tensor x, float value) {
+  Operands("fill").expect_float("x", x, Layout::strided);
+  run("fill", {x}, {}, [&](Kernels& k) { k.fill(x, value); });
+}
+
+void Ops::fill_uniform(Tensor x, RandomKey key, float bound) {
+  Operands("fill_uniform").expect_float("x", x);
+  run("fill_uniform", {x}, {}, [&](Kernels& k) { k.fill_uniform(x, key, bound); });
+}
+
+void Ops::convert(Tensor y, ConstTensor x) {
+  const Operands check("convert");
+  check.expect_float("y", y, Layout::strided);
+  check.expect("x", x, size_of(x.dtype()) == 2 ? x.dtype() : DType::f32, y.shape(), Layout::strided);
+  run("convert", {y, x}, {}, [&](Kernels& k) { k.convert(y, x); });
+}
+
+void Ops::matmul(Tensor c, ConstTensor a, ConstTensor b, const MatmulOptions& options) {
+  const Operands check("matmul");
+  const int64_t m = c.rows();
+  const int64_t n = c.cols();
+  const int64_t depth = options.transpose_a ? a.rows() : a.cols();
+  require(depth > 0, "matmul: the inner dimension is empty");
+  check.expect_float("a", a, Layout::strided);
+  check.expect("a", a, a.dtype(), options.transpose_a ? Shape{depth, m} : Shape{m, depth}, Layout::strided);
+  check.expect("b", b, a.dtype(), options.transpose_b ? Shape{n, depth} : Shape{depth, n}, Layout::strided);
+  check.expect("c", c, c.dtype() == DType::f32 ? DType::f32 : a.dtype(), {m, n}, Layout::strided);
+  const Cost cost{per_element(c, 2 * static_cast<double>(depth)),
+                  moved(a) + moved(b) + moved(c, options.accumulate ? 2 : 1)};
+  run("matmul", {c, a, b}, cost, [&](Kernels& k) { k.matmul(c, a, b, options, workspace_); });
+}
+
+void Ops::gather_rows(Tensor y, ConstTensor table, ConstTensor ids) {
+  const Operands check("gather_rows");
+  check.expect_float("y", y);
+  check.expect("table", table, y.dtype(), {table.rows(), y.cols()});
+  check.expect("ids", ids, DType::i32, {1, y.rows()});
+  run("gather_rows", {y, table, ids}, {0, moved(y, 2) + moved(ids)}, [&](Kernels& k) { k.gather_rows(y, table, ids); });
+}
+
+void Ops::scatter_add_rows(Tensor table, ConstTensor x, ConstTensor ids, ConstTensor order) {
+  const Operands check("scatter_add_rows");
+  check.expect_float("x", x);
+  check.expect("table", table, table.dtype() == DType::f32 ? DType::f32 : x.dtype(), {table.rows(), x.cols()});
+  check.expect("ids", ids, DType::i32, {1, x.rows()});
+  if (order) check.expect_like("order", order, ids);
+  const Cost cost{per_element(x, 1), moved(x) + per_element(x, 2 * static_cast<double>(size_of(table.dtype())))};
+  run("scatter_add_rows", {x, table, ids}, cost, [&](Kernels& k) { k.scatter_add_rows(table, x, ids, order); });
+}
+
+void Ops::rmsnorm(Tensor y, Tensor rstd, Tensor x, ConstTensor skip, ConstTensor weight, float eps) {
+  const Operands check("rmsnorm");
+  check.expect_float("x", x);
+  check.expect_like("y", y, x);
+  if (skip) check.expect_like("skip", skip, x);
+  check.expect("rstd", rstd, DType::f32, {1, x.rows()});
+  check.expect("weight", weight, x.dtype(), {1, x.cols()});
+  const Cost cost{per_element(x, skip ? 5 : 4), moved(x, skip ? 4 : 2) + moved(rstd) + moved(weight)};
+  run("rmsnorm", {y, x, weight}, cost, [&](Kernels& k) { k.rmsnorm(y, rstd, x, skip, weight, eps); });
+}
+
+void Ops::rmsnorm_backward(Tensor dx, Tensor dweight, ConstTensor dy, ConstTensor x, ConstTensor rstd,
+                           ConstTensor weight) {
+  const Operands check("rmsnorm_backward");
+  check.expect_float("x", x);
+  check.expect_like("dx", dx, x);
+  check.expect_like("dy", dy, x);
+  check.expect("rstd", rstd, DType::f32, {1, x.rows()});
+  check.expect("weight", weight, x.dtype(), {1, x.cols()});
+  if (dweight) check.expect("dweight", dweight, DType::f32, weight.shape());
+  const Cost cost{per_element(x, dweight ? 10 : 8), moved(x, 4) + moved(rstd) + moved(weight) + moved(dweight, 2)};
+  run("rmsnorm_backward", {dx, dy, x, weight}, cost,
+      [&](Kernels& k) { k.rmsnorm_backward(dx, dweight, dy, x, rstd, weight, workspace_); });
+}
+
+void Ops::rope(Tensor qkv, ConstTensor positions, ConstTensor angles, Heads heads) {
+  Operands("rope").expect_rope(qkv, positions, angles, heads);
+  const ConstTensor rotated = qkv.slice_cols(0, heads.query_width() + heads.key_width());
+  run("rope", {qkv, positions}, {per_element(rotated, 3), moved(rotated, 2)},
+      [&](Kernels& k) { k.rope(qkv, positions, angles, heads); });
+}
+
+void Ops::rope_backward(Tensor dqkv, const AttentionGradients& d, ConstTensor positions, ConstTensor angles,
+                        Heads heads) {
+  const Operands check("rope_backward");
+  check.expect_rope(dqkv, positions, angles, heads);
+  check.expect_gradients(d, dqkv, heads);
+  run("rope_backward", {dqkv, d.q, d.k, d.v, positions}, {per_element(d.q, 3) + per_element(d.k, 3)},
+      [&](Kernels& k) { k.rope_backward(dqkv, d, positions, angles, heads); });
+}
+
+Buffer Ops::attention_workspace(ConstTensor qkv, Heads heads, bool backward) {
+  const int64_t bytes = traits().attention_workspace_bytes({qkv.rows(), heads, qkv.dtype(), backward});
+  return arena_.allocate("attention workspace", Category::temporaries, DType::u8, {1, bytes});
+}
+
+void Ops::attention(Tensor out, Tensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads) {
+  Operands("attention").expect_attention(out, lse, qkv, sequences, heads, traits().row_multiple);
+  const Buffer workspace = attention_workspace(qkv, heads, /*backward=*/false);
+  run("attention", {out, lse, qkv}, {attention_flops(sequences, heads)},
+      [&](Kernels& k) { k.attention(out, lse, qkv, sequences, heads, workspace); });
+}
+
+void Ops::attention_backward(const AttentionGradients& d, ConstTensor dout, ConstTensor qkv, ConstTensor out,
+                             ConstTensor lse, const Sequences& sequences, Heads heads) {
+  const Operands check("attention_backward");
+  check.expect_attention(out, lse, qkv, sequences, heads, traits().row_multiple);
+  check.expect_like("dout", dout, out);
+  check.expect_gradients(d, qkv, heads);
+  const Buffer workspace = attention_workspace(qkv, heads, /*backward=*/true);
+  // Four products are useful work. The fifth, q · kᵀ again, is recomputation.
+  run("attention_backward", {d.q, d.k, d.v, dout, qkv, out, lse}, {2 * attention_flops(sequences, heads)},
+      [&](Kernels& k) { k.attention_backward(d, dout, qkv, out, lse, sequences, heads, workspace); });
+}
+
+void Ops::swiglu(Tensor y, ConstTensor gate_up) {
+  Operands("swiglu").expect_swiglu(y, gate_up);
+  run("swiglu", {y, gate_up}, {per_element(y, 5)}, [&](Kernels& k) { k.swiglu(y, gate_up); });
+}
+
+void Ops::swiglu_backward(Tensor dgate_up, ConstTensor dy, ConstTensor gate_up) {
+  const Operands check("swiglu_backward");
+  check.expect_swiglu(dy, gate_up);
+  check.expect_like("dgate_up", dgate_up, gate_up);
+  run("swiglu_backward", {dgate_up, dy, gate_up}, {per_element(dy, 11)},
+      [&](Kernels& k) { k.swiglu_backward(dgate_up, dy, gate_up); });
+}
+
+void Ops::dropout(Tensor y, ConstTensor x, ConstTensor examples, ConstTensor positions, const DropoutMask& mask,
+                  bool accumulate) {
+  const Operands check("dropout");
+  check.expect_float("x", x);
+  check.expect_like("y", y, x);
+  check.expect("examples", examples, DType::i32, {1, x.rows()});
+  check.expect_like("positions", positions, examples);
+  require(mask.rate >= 0 && mask.rate < 1, "dropout: a rate of {}", mask.rate);
+  run("dropout", {y, x}, {per_element(x, accumulate ? 2 : 1), moved(x, accumulate ? 3 : 2)},
+      [&](Kernels& k) { k.dropout(y, x, examples, positions, mask, accumulate); });
+}
+
+void Ops::cross_entropy(Tensor losses, Tensor logits, ConstTensor targets, float gradient_scale) {
+  const Operands check("cross_entropy");
+  check.expect_float("logits", logits, Layout::strided);
+  check.expect("losses", losses, DType::f32, {1, logits.rows()});
+  check.expect("targets", targets, DType::i32, losses.shape());
+  run("cross_entropy", {logits, targets}, {per_element(logits, 6), moved(logits, 2) + moved(losses, 2)},
+      [&](Kernels& k) { k.cross_entropy(losses, logits, targets, gradient_scale); });
+}
+
+void Ops::add_sum(Tensor total, ConstTensor x, Summand summand) {
+  const Operands check("add_sum");
+  check.expect("total", total, DType::f32, {1, 1});
+  check.expect("x", x, DType::f32, x.shape());
+  run("add_sum", {x}, {per_element(x, summand == Summand::square ? 2 : 1)},
+      [&](Kernels& k) { k.add_sum(total, x, summand, workspace_); });
+}
+
+void Ops::adamw(const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update) {
+  const Operands check("adamw");
+  const Shape shape{1, state.weight.elements()};
+  check.expect("gradient", state.gradient, DType::f32, shape);
+  check.expect("weight", state.weight, state.master || state.weight.dtype() == DType::bf16 ? DType::bf16 : DType::f32,
+               shape);
+  if (state.master) check.expect_like("master", state.master, state.gradient);
+  check.expect_float("m", state.m);
+  check.expect("m", state.m, state.m.dtype(), shape);
+  check.expect_like("v", state.v, state.m);
+  check.expect("squared_norm", squared_norm, DType::f32, {1, 1});
+  const double bytes =
+      moved(state.weight, state.master ? 1 : 2) + moved(state.master, 2) + moved(state.m, 4) + moved(state.gradient, 2);
+  run("adamw", {state.weight, state.m, state.v, state.gradient}, {per_element(state.weight, 15), bytes},
+      [&](Kernels& k) { k.adamw(state, squared_norm, update); });
+}
+
+}  // namespace temper

@@ -1,0 +1,75 @@
+#include "temper/device/runtime.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "temper/core/error.hpp"
+#include "temper/core/numeric.hpp"
+#include "temper/core/text.hpp"
+
+namespace temper {
+namespace {
+
+class FinishedEvent final : public Event {
+ public:
+  void record(Stream /*stream*/) override {}
+  void make_wait(Stream /*stream*/) override {}
+  void wait() override {}
+};
+
+std::byte* allocate_host(int64_t bytes) {
+  // Huge pages spare the matrix products most of their TLB misses.
+  constexpr int64_t kHugePage = 2 * kMiB;
+  const bool huge = bytes >= 8 * kHugePage;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, huge ? kHugePage : 256, std::max<int64_t>(bytes, 1)) != 0) {
+    throw RunError("out of host memory: cannot allocate {}", format_bytes(bytes));
+  }
+  if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
+  return static_cast<std::byte*>(memory);
+}
+
+class HostRuntime : public Runtime {
+ public:
+  std::byte* allocate(int64_t bytes) override { return allocate_host(bytes); }
+  void release(std::byte* memory) noexcept override { std::free(memory); }
+  std::byte* allocate_pinned(int64_t bytes) final { return allocate_host(bytes); }
+  void release_pinned(std::byte* memory) noexcept final { std::free(memory); }
+
+  void copy_to_device(std::byte* to, const std::byte* from, int64_t bytes, Stream /*stream*/) final {
+    upload(to, from, bytes);
+  }
+  void copy_to_host(std::byte* to, const std::byte* from, int64_t bytes, Stream /*stream*/) final {
+    download(to, from, bytes);
+  }
+  void upload(std::byte* to, const void* from, int64_t bytes) override {
+    std::copy_n(static_cast<const std::byte*>(from), bytes, to);
+  }
+  void download(void* to, const std::byte* from, int64_t bytes) override {
+    std::copy_n(from, bytes, static_cast<std::byte*>(to));
+  }
+
+  std::unique_ptr<Event> create_event() final { return std::make_unique<FinishedEvent>(); }
+  void synchronize() final {}
+};
+
+class DryRuntime final : public HostRuntime {
+ public:
+  std::byte* allocate(int64_t /*bytes*/) override { return &nothing_; }
+  void release(std::byte* /*memory*/) noexcept override {}
+  void upload(std::byte* /*to*/, const void* /*from*/, int64_t /*bytes*/) override {}
+  void download(void* to, const std::byte* /*from*/, int64_t bytes) override { std::memset(to, 0, bytes); }
+
+ private:
+  std::byte nothing_{};
+};
+
+}  // namespace
+
+std::unique_ptr<Runtime> make_host_runtime() { return std::make_unique<HostRuntime>(); }
+std::unique_ptr<Runtime> make_dry_runtime() { return std::make_unique<DryRuntime>(); }
+
+}  // namespace temper
