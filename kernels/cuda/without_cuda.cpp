@@ -1,0 +1,21 @@
+// The whole CUDA back end of a build without nvcc, but for its traits.
+#include "kernels/cuda/hardware.hpp"
+#include "temper/core/error.hpp"
+#include "temper/cuda/backend.hpp"
+
+namespace temper {
+namespace {
+
+constexpr const char* kBuiltWithoutCuda =
+    "this program was built without CUDA; install the CUDA toolkit (12 or 13), put nvcc on PATH or set CUDA_HOME, "
+    "and run make again";
+
+}  // namespace
+
+CudaDevices find_cuda_devices() { return {0, cuda::nvidia_gpu_present(), kBuiltWithoutCuda}; }
+
+std::vector<std::string> describe_cuda_libraries() { return {"CUDA: not part of this build"}; }
+
+Backend open_cuda_backend(const CudaOptions& /*options*/) { throw InputError("device = cuda: {}", kBuiltWithoutCuda); }
+
+}  // namespace temper

@@ -1,0 +1,59 @@
+# The CUDA back end. Sets HAVE_CUDA and CUDA_INCLUDES.
+#   CUDA=0          builds a CPU-only program, as does a machine without nvcc
+#   CUDA_ARCHS=90   builds for these chips only, in rising order; later chips compile the last one's PTX
+
+CUDA_ARCHS ?= 80 89 90
+NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard $(CUDA_HOME:%=%/bin/nvcc) /usr/local/cuda/bin/nvcc))
+NVCC := $(if $(filter 0,$(CUDA)),,$(NVCC))
+NVCC_MAJOR := $(if $(NVCC),$(shell $(NVCC) --version | sed -n 's/.*release \([0-9]*\).*/\1/p'))
+HAVE_CUDA := $(if $(filter-out 9 10 11,$(NVCC_MAJOR)),1)
+
+ifdef HAVE_CUDA
+
+# nvcc knows its own toolkit, even behind a wrapper script. A distribution's package uses the system's folders.
+CUDA_ROOT := $(realpath $(shell $(NVCC) --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^.. TOP=//p'))
+cuda_folder_of = $(dir $(firstword $(wildcard $(foreach folder,$2,$(CUDA_ROOT:%=%/$(folder)/$1)))))
+CUDA_INCLUDES := $(addprefix -isystem ,$(call cuda_folder_of,cuda_runtime.h,include targets/*/include))
+LDLIBS += $(addprefix -L,$(call cuda_folder_of,libcudart_static.a,lib64 lib targets/*/lib)) -lcudart_static -lrt
+
+CUDA_SOURCES := $(filter-out %/without_cuda.cpp,$(wildcard kernels/cuda/*.cpp kernels/cuda/*.cu))
+
+NVCCFLAGS ?= -O3 -lineinfo
+CUDA_TARGETS := $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
+  -gencode arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
+# A kernel that spills registers, or keeps an array in local memory, fails the build.
+CUDA_CHECKS := -Xptxas --warn-on-spills,--warn-on-local-memory-usage,--warning-as-error \
+  $(if $(WERROR),-Werror all-warnings)
+
+# fmt 9 misjudges nvcc. Format strings in .cu files are checked by the simulator's build of them.
+CUDA_LANGUAGE := -std=c++20 --expt-relaxed-constexpr -DFMT_CONSTEVAL= -DFMT_USE_CONSTEXPR=1
+
+$(BUILD)/kernels/cuda/%.cpp.o: INCLUDES += $(CUDA_INCLUDES)
+
+$(BUILD)/%.cu.o: %.cu $(BUILD)/cuda-setup
+	@mkdir -p $(@D)
+	@echo "  NVCC  $<"
+	@$(shell command -v ccache) $(NVCC) $(CUDA_LANGUAGE) $(INCLUDES) $(CPPFLAGS) $(CUDA_TARGETS) \
+	  $(CUDA_CHECKS) $(NVCCFLAGS) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+
+else
+
+CUDA_SOURCES := $(addprefix kernels/cuda/,hardware.cpp traits.cpp without_cuda.cpp)
+WHY_NO_CUDA := $(if $(filter 0,$(CUDA)),CUDA=0 is set,$(if $(NVCC),$(NVCC) is older than CUDA 12,nvcc was not found))
+
+.PHONY: say-cpu-only
+train: | say-cpu-only
+say-cpu-only:
+	@echo "Building a CPU-only program: $(WHY_NO_CUDA)."
+
+endif
+
+OBJECTS += $(CUDA_SOURCES:%=$(BUILD)/%.o)
+
+# This file changes when the toolkit or the chips do, so that no program keeps objects of the setup before.
+CUDA_SETUP := $(if $(HAVE_CUDA),$(CUDA_ROOT) $(NVCC_MAJOR) $(CUDA_ARCHS),none)
+$(CUDA_SOURCES:%=$(BUILD)/%.o): $(BUILD)/cuda-setup
+$(BUILD)/cuda-setup: $(if $(shell echo '$(CUDA_SETUP)' | cmp -s - $(BUILD)/cuda-setup || echo changed),cuda-changed)
+	@mkdir -p $(@D)
+	@echo '$(CUDA_SETUP)' > $@
+.PHONY: cuda-changed

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+// What tests and the stand-ins for NVIDIA's libraries may ask of the simulator. See docs/simulator.md.
+namespace temper::sim {
+
+// Queues `work` on the stream. It runs as late as it may, and only then can it read and write device memory.
+void enqueue(cudaStream_t stream, std::function<void()> work);
+
+// Whether the range lies inside one device allocation that the host has not released.
+// Ask when queueing work: by the time it runs, the host may have queued the release too.
+bool is_device_range(const void* start, int64_t bytes);
+
+// Reports what hardware would punish, or get wrong in silence, and ends the process with kFailureStatus.
+[[noreturn]] void fail(std::string_view message);
+inline constexpr int kFailureStatus = 70;  // a sanitizer's finding gives it too
+
+// The order of blocks in a grid, warps in a block and lanes in a warp.
+enum class Order : uint8_t {
+  forward,
+  reverse,
+  shuffled,
+  mixed,  // one of those three, drawn for each block
+};
+void set_order(Order order);
+
+struct Counts {
+  int64_t launches = 0;    // kernels, and calls of enqueue()
+  int64_t host_waits = 0;  // calls in which the host would wait for the device
+};
+Counts counts();
+
+}  // namespace temper::sim
