@@ -1,0 +1,188 @@
+// attention and its backward.
+#include <algorithm>
+
+#include "src/check/table.hpp"
+
+namespace temper::check {
+namespace {
+
+struct AttentionCase {
+  Purpose why;
+  Heads heads;
+  std::vector<int32_t> lengths;
+  int64_t filler = 0;  // at least
+  float bound = 1.5F;  // of qkv; the scores' standard deviation is a third of its square
+};
+
+// The float64 results. Each query of each head is worked out alone, from the formulas.
+class AttentionReference {
+ public:
+  // With `dout`, the gradients too.
+  AttentionReference(const Values& qkv, const Values* dout, std::span<const int32_t> starts, Heads heads, DType dtype)
+      : out({qkv.shape.rows, heads.query_width()}),
+        lse({qkv.shape.rows, heads.query}),
+        dq(out.shape),
+        dk({qkv.shape.rows, heads.key_width()}),
+        dv(dk.shape),
+        qkv_(qkv),
+        heads_(heads),
+        scale_(1 / std::sqrt(heads.dim)),
+        rounding_(dtype == DType::bf16 ? kBf16Error : 0) {
+    for (size_t example = 0; example + 1 < starts.size(); ++example) {
+      for (int head = 0; head < heads.query; ++head) {
+        for (int64_t row = starts[example]; row < starts[example + 1]; ++row) {
+          const std::vector<Expected> p = forward(starts[example], row, head);
+          if (dout != nullptr) backward(*dout, p, starts[example], row, head);
+        }
+      }
+    }
+  }
+
+  Grid<Expected> out;
+  Grid<Expected> lse;
+  Grid<Expected> dq;
+  Grid<Expected> dk;
+  Grid<Expected> dv;
+
+ private:
+  int64_t query_col(int head) const { return int64_t{head} * heads_.dim; }
+  int64_t shared_col(int head) const { return query_col(head / heads_.group()); }
+  const float* query(int64_t row, int head) const { return &qkv_.at(row, query_col(head)); }
+  const float* key(int64_t row, int head) const { return &qkv_.at(row, heads_.query_width() + shared_col(head)); }
+  const float* value(int64_t row, int head) const { return key(row, head) + heads_.key_width(); }
+
+  Expected dot(const float* a, const float* b) const {
+    Expected sum;
+    for (int i = 0; i < heads_.dim; ++i) sum += term(static_cast<double>(a[i]) * b[i]);
+    return sum;
+  }
+
+  // Tensor cores take the factor as bf16, and a library may keep partial sums as bf16: `roundings` in all.
+  void add_scaled(Expected* sum, Expected factor, int roundings, const float* x) const {
+    factor.slack += (kFloatError + roundings * rounding_) * std::abs(factor.value);
+    for (int i = 0; i < heads_.dim; ++i) sum[i] += factor * x[i];
+  }
+
+  // Returns the probabilities of the keys from row `first` on.
+  std::vector<Expected> forward(int64_t first, int64_t row, int head) {
+    std::vector<Expected> p;
+    for (int64_t j = first; j <= row; ++j) p.push_back(dot(query(row, head), key(j, head)) * scale_);
+    double top = p.front().value;
+    for (const Expected& score : p) top = std::max(top, score.value);
+    double sum = 0;
+    for (const Expected& score : p) sum += std::exp(score.value - top);
+    Expected& log_sum = lse.at(row, head) = {top + std::log(sum), kFloatError};
+    for (const Expected& score : p) log_sum.slack += std::exp(score.value - log_sum.value) * score.slack;
+    for (int64_t j = first; j <= row; ++j) {
+      const Expected exponent = p[j - first] - log_sum;
+      const double probability = std::exp(exponent.value);
+      p[j - first] = {probability, probability * exponent.slack};
+      add_scaled(&out.at(row, query_col(head)), p[j - first], 2, value(j, head));
+    }
+    return p;
+  }
+
+  // ds = p · (dout · v - dout · out), where a back end has `out` only as it was rounded.
+  void backward(const Values& dout, const std::vector<Expected>& p, int64_t first, int64_t row, int head) {
+    const float* upstream = &dout.at(row, query_col(head));
+    Expected mean;
+    double mean_of_rounded = 0;
+    for (int i = 0; i < heads_.dim; ++i) {
+      const double exact = out.at(row, query_col(head) + i).value;
+      mean += term(exact * upstream[i]);
+      mean_of_rounded += (rounding_ > 0 ? widen(round_to_bf16(static_cast<float>(exact))) : exact) * upstream[i];
+    }
+    mean.slack += std::abs(mean_of_rounded - mean.value) * (1 + 3 * rounding_);
+    for (int64_t j = first; j <= row; ++j) {
+      const Expected probability = p[j - first];
+      const Expected centred = dot(upstream, value(j, head)) - mean;
+      const Expected ds = (centred * probability.value + Expected{0, probability.slack} * centred.value) * scale_;
+      add_scaled(&dv.at(j, shared_col(head)), probability, 2, upstream);
+      add_scaled(&dq.at(row, query_col(head)), ds, 3, key(j, head));
+      add_scaled(&dk.at(j, shared_col(head)), ds, 3, query(row, head));
+    }
+  }
+
+  const Values& qkv_;
+  Heads heads_;
+  double scale_;
+  double rounding_;
+};
+
+// What both directions start from.
+struct AttentionInputs {
+  AttentionInputs(Fixture& f, const AttentionCase& c) {
+    for (const int32_t length : c.lengths) starts.push_back(starts.back() + length);
+    rows = round_up(starts.back() + c.filler, f.ops().traits().row_multiple);
+    qkv = f.input("qkv", f.dtype(), f.random({rows, c.heads.qkv_width()}, c.bound));
+    device_starts = f.input("starts", starts);
+  }
+
+  Sequences sequences() const { return {device_starts, starts}; }
+
+  std::vector<int32_t> starts{0};
+  int64_t rows = 0;
+  ConstTensor qkv;
+  ConstTensor device_starts;
+};
+
+Values values_of(const Grid<Expected>& grid) {
+  Values values(grid.shape);
+  for (size_t i = 0; i < grid.cells.size(); ++i) values.cells[i] = static_cast<float>(grid.cells[i].value);
+  return values;
+}
+
+void check_attention(Fixture& f, const AttentionCase& c) {
+  const AttentionInputs in(f, c);
+  const Values qkv = f.read(in.qkv);
+  const AttentionReference want(qkv, nullptr, in.starts, c.heads, f.dtype());
+  const Tensor out = f.output("out", f.dtype(), want.out.shape);
+  const Tensor lse = f.output("lse", DType::f32, want.lse.shape);
+  f.ops().attention(out, lse, in.qkv, in.sequences(), c.heads);
+  f.expect(lse, want.lse);
+  f.expect(out, want.out);
+}
+
+void check_attention_backward(Fixture& f, const AttentionCase& c) {
+  const AttentionInputs in(f, c);
+  const ConstTensor dout = f.input("dout", f.dtype(), f.random({in.rows, c.heads.query_width()}));
+  const Values qkv = f.read(in.qkv);
+  const Values upstream = f.read(dout);
+  const AttentionReference want(qkv, &upstream, in.starts, c.heads, f.dtype());
+  const ConstTensor out = f.input("out", f.dtype(), values_of(want.out));
+  const ConstTensor lse = f.input("lse", DType::f32, values_of(want.lse));
+  const AttentionGradients d{f.output("dq", f.dtype(), want.dq.shape), f.output("dk", f.dtype(), want.dk.shape),
+                             f.output("dv", f.dtype(), want.dv.shape)};
+  f.ops().attention_backward(d, dout, in.qkv, out, lse, in.sequences(), c.heads);
+  f.expect(d.v, want.dv);
+  f.expect(d.q, want.dq);
+  f.expect(d.k, want.dk);
+}
+
+}  // namespace
+
+void run_attention_cases(Table& table) {
+  const std::initializer_list<AttentionCase> cases{
+      {"one token", {1, 1, 64}, {1}},
+      {"a head smaller than a vector", {2, 2, 6}, {5, 1, 9}},
+      {"three queries a key head, and filler rows", {6, 2, 24}, {17, 1, 4}, 3},
+      {"examples that end just past tiles", {2, 1, 64}, {65, 1, 33}},
+      {"examples of whole tiles, and no filler", {1, 1, 32}, {64, 64}},
+      {"an example of several tiles", {1, 1, 16}, {3, 261}},
+      {"more filler than a tile", {2, 1, 16}, {7}, 140},
+      {"many short examples", {2, 1, 8}, {1, 2, 1, 1, 3, 1, 2, 5, 1, 1, 4, 1, 2, 1, 1, 1, 6}},
+      {"a head size that is no power of two", {2, 1, 80}, {19, 6}},
+      {"Llama's head size", {2, 1, 128}, {35, 2}},
+      {"the largest head that libraries serve", {1, 1, 256}, {18, 3}},
+      {"a head larger than that", {2, 1, 264}, {9, 2}},
+      {"a peaked softmax whose exp overflows", {2, 1, 32}, {70, 5}, 0, 12},
+      {each_misaligned(), {2, 1, 16}, {5, 3}},
+      {full_size("a long example"), {1, 1, 64}, {1100, 30}},
+      {full_size("SmolLM2"), {9, 3, 64}, {200, 1, 77}},
+      {full_size("Llama 2 7B"), {32, 32, 128}, {70, 1, 20}},
+      {full_size("Llama 3.1 8B"), {32, 8, 128}, {131, 1, 20}}};
+  table.run("attention", check_attention, cases);
+  table.run("attention_backward", check_attention_backward, cases);
+}
+
+}  // namespace temper::check

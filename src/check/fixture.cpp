@@ -1,0 +1,180 @@
+#include "src/check/fixture.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+namespace temper::check {
+namespace {
+
+constexpr int64_t kGuardBytes = 4 * Arena::kAlignment;
+constexpr uint16_t kPoison = 0xff81;  // a signalling NaN as bf16 and, twice over, as fp32
+constexpr double kUnderflow = 1e-30;  // a device may flush what is smaller to zero
+
+std::vector<std::byte> poisoned_bytes(int64_t count) {
+  std::vector<std::byte> bytes(count);
+  for (int64_t i = 0; i < count; i += 2) std::memcpy(&bytes[i], &kPoison, 2);
+  return bytes;
+}
+
+// Elements from a view's first to its last, gaps included.
+int64_t extent(Shape shape, int64_t stride) { return (shape.rows - 1) * stride + shape.cols; }
+
+template <class Element>
+Values download_as(Runtime& runtime, ConstTensor tensor) {
+  std::vector<Element> raw(extent(tensor.shape(), tensor.stride()));
+  runtime.download(raw.data(), tensor.data(), std::ssize(raw) * size_of(tensor.dtype()));
+  Values values(tensor.shape());
+  for (int64_t row = 0; row < tensor.rows(); ++row) {
+    for (int64_t col = 0; col < tensor.cols(); ++col) values.at(row, col) = widen(raw[row * tensor.stride() + col]);
+  }
+  return values;
+}
+
+double nearest_in(DType dtype, double value) {
+  const auto single = static_cast<float>(value);
+  return dtype == DType::bf16 ? widen(round_to_bf16(single)) : single;
+}
+
+// The slack, and half the distance between neighbouring numbers of the dtype.
+double tolerance_in(DType dtype, Expected want) {
+  if (want.slack == 0 || !std::isfinite(want.value)) return 0;
+  const int exponent = std::ilogb(std::abs(want.value) + want.slack);
+  return want.slack + std::ldexp(1.0, exponent - (dtype == DType::bf16 ? 8 : 24)) + kUnderflow;
+}
+
+double share_of_tolerance(DType dtype, double got, Expected want) {
+  constexpr double kWrong = std::numeric_limits<double>::infinity();
+  if (std::isnan(want.value) || std::isnan(got)) return std::isnan(want.value) && std::isnan(got) ? 0 : kWrong;
+  const double tolerance = tolerance_in(dtype, want);
+  if (tolerance == 0) return got == nearest_in(dtype, want.value) ? 0 : kWrong;
+  return std::abs(got - want.value) / tolerance;
+}
+
+}  // namespace
+
+Fixture::Fixture(Ops& ops, DType dtype, int misaligned) : ops_(ops), dtype_(dtype), misaligned_(misaligned) {}
+
+Values Fixture::random(Shape shape, float bound, float centre) {
+  const RandomKey key = next_key();
+  Values values(shape);
+  for (int64_t i = 0; i < shape.elements(); ++i) values.cells[i] = centre + key.uniform(i) * bound;
+  return values;
+}
+
+std::vector<int32_t> Fixture::random_indices(int64_t count, int64_t limit) {
+  const RandomKey key = next_key();
+  std::vector<int32_t> indices(count);
+  for (int64_t i = 0; i < count; ++i) indices[i] = static_cast<int32_t>(key.bits(i) % limit);
+  indices.back() = 0;
+  indices.front() = static_cast<int32_t>(limit - 1);
+  return indices;
+}
+
+Tensor Fixture::place(std::string_view name, DType dtype, Shape shape, int64_t gap, const void* elements,
+                      bool writable) {
+  const int64_t size = size_of(dtype);
+  const int64_t stride = shape.cols + gap;
+  const int64_t guard = ops_.arena().isolates() ? 0 : kGuardBytes;
+  const int64_t start = guard + (tensor_count() == misaligned_ ? size : 0);
+  std::vector<std::byte> bytes = poisoned_bytes(start + extent(shape, stride) * size + guard);
+  for (int64_t row = 0; elements != nullptr && row < shape.rows; ++row) {
+    std::memcpy(&bytes[start + row * stride * size], static_cast<const std::byte*>(elements) + row * shape.cols * size,
+                shape.cols * size);
+  }
+  Buffer buffer = ops_.arena().allocate(name, Category::temporaries, DType::u8, {1, std::ssize(bytes)});
+  ops_.runtime().upload(buffer.data(), bytes.data(), std::ssize(bytes));
+  const Tensor tensor(buffer.data() + start, dtype, shape, stride);
+  placements_.push_back({name, std::move(buffer), tensor, writable, std::move(bytes)});
+  return tensor;
+}
+
+Tensor Fixture::place(std::string_view name, DType dtype, const Values& values, int64_t gap, bool writable) {
+  if (dtype == DType::f32) return place(name, dtype, values.shape, gap, values.cells.data(), writable);
+  std::vector<BFloat16> rounded(values.cells.size());
+  std::transform(values.cells.begin(), values.cells.end(), rounded.begin(), [](float x) { return round_to_bf16(x); });
+  return place(name, DType::bf16, values.shape, gap, rounded.data(), writable);
+}
+
+ConstTensor Fixture::input(std::string_view name, DType dtype, const Values& values, int64_t gap) {
+  return place(name, dtype, values, gap, /*writable=*/false);
+}
+
+ConstTensor Fixture::input(std::string_view name, std::span<const int32_t> values) {
+  return input_bits(name, DType::i32, {1, std::ssize(values)}, values.data());
+}
+
+ConstTensor Fixture::input_bits(std::string_view name, DType dtype, Shape shape, const void* elements, int64_t gap) {
+  return place(name, dtype, shape, gap, elements, /*writable=*/false);
+}
+
+Tensor Fixture::in_out(std::string_view name, DType dtype, const Values& values, int64_t gap) {
+  return place(name, dtype, values, gap, /*writable=*/true);
+}
+
+Tensor Fixture::output(std::string_view name, DType dtype, Shape shape, int64_t gap) {
+  return place(name, dtype, shape, gap, nullptr, /*writable=*/true);
+}
+
+Values Fixture::read(ConstTensor tensor) const {
+  return tensor.dtype() == DType::bf16 ? download_as<BFloat16>(ops_.runtime(), tensor)
+                                       : download_as<float>(ops_.runtime(), tensor);
+}
+
+std::string_view Fixture::name_of_tensor(ConstTensor tensor) const {
+  for (const Placement& placement : placements_) {
+    if (placement.tensor.data() == tensor.data()) return placement.name;
+  }
+  return "a view";
+}
+
+void Fixture::expect(ConstTensor tensor, const std::function<Expected(int64_t row, int64_t col)>& want) {
+  const Values got = read(tensor);
+  int64_t wrong = 0;
+  std::string first;
+  for (int64_t row = 0; row < tensor.rows(); ++row) {
+    for (int64_t col = 0; col < tensor.cols(); ++col) {
+      const Expected expected = want(row, col);
+      const double error = share_of_tolerance(tensor.dtype(), got(row, col), expected);
+      worst_error_ = std::max(worst_error_, error);
+      if (error <= 1 || wrong++ > 0) continue;
+      first = fmt::format("{}[{}, {}] is {:.9g}, not {:.9g} within {:.2g}", name_of_tensor(tensor), row, col,
+                          got(row, col), expected.value, tolerance_in(tensor.dtype(), expected));
+    }
+  }
+  if (wrong > 0) throw RunError("{} ({} of {} elements are wrong)", first, wrong, tensor.elements());
+}
+
+void Fixture::expect(ConstTensor tensor, const Grid<Expected>& want) {
+  expect(tensor, [&](int64_t row, int64_t col) { return want.at(row, col); });
+}
+
+void Fixture::expect_same(ConstTensor tensor, const Values& want) {
+  expect(tensor, [&](int64_t row, int64_t col) { return exactly(want(row, col)); });
+}
+
+void Fixture::expect_statistic(std::string_view name, double got, Expected want) {
+  const double error = share_of_tolerance(DType::f32, got, want);
+  worst_error_ = std::max(worst_error_, error);
+  if (error > 1) throw RunError("{} is {:.9g}, not {:.9g} within {:.2g}", name, got, want.value, want.slack);
+}
+
+void Fixture::expect_no_stray_writes() const {
+  for (const auto& [name, buffer, tensor, writable, uploaded] : placements_) {
+    std::vector<std::byte> now(uploaded.size());
+    ops_.runtime().download(now.data(), buffer.data(), std::ssize(now));
+    const int64_t size = size_of(tensor.dtype());
+    const int64_t start = tensor.data() - buffer.data();
+    for (int64_t row = 0; writable && row < tensor.rows(); ++row) {
+      const int64_t offset = start + row * tensor.stride() * size;
+      std::memcpy(&now[offset], &uploaded[offset], tensor.cols() * size);
+    }
+    if (std::memcmp(now.data(), uploaded.data(), now.size()) == 0) continue;
+    const int64_t changed = std::mismatch(now.begin(), now.end(), uploaded.begin()).first - now.begin();
+    throw RunError("a stray write {} elements from the start of {} {} [{}, {}] with stride {}",
+                   changed / size - start / size, writable ? "output" : "input", name, tensor.rows(), tensor.cols(),
+                   tensor.stride());
+  }
+}
+
+}  // namespace temper::check

@@ -1,0 +1,32 @@
+#include "temper/check/op_table.hpp"
+
+#include "src/check/table.hpp"
+
+namespace temper {
+namespace {
+
+// Enough for any one case.
+int64_t table_arena_bytes(const DeviceTraits& traits, OpTableSize size) {
+  const AttentionSize largest{round_up(2048, traits.row_multiple), {32, 32, 128}, DType::bf16, /*backward=*/true};
+  const int64_t tensors = size == OpTableSize::full ? 512 * kMiB : 16 * kMiB;
+  return tensors + traits.workspace_bytes + traits.attention_workspace_bytes(largest);
+}
+
+}  // namespace
+
+void run_op_table(Backend& backend, OpTableSize size, std::string_view filter,
+                  const std::function<void(const OpCaseResult&)>& report) {
+  Arena arena(*backend.runtime, table_arena_bytes(backend.traits, size), Arena::isolation_requested());
+  Ops ops(backend, arena);
+  check::Table table(ops, size, filter, report);
+  check::run_elementwise_cases(table);
+  check::run_matmul_cases(table);
+  check::run_embedding_cases(table);
+  check::run_norm_cases(table);
+  check::run_rope_cases(table);
+  check::run_attention_cases(table);
+  check::run_loss_cases(table);
+  check::run_adamw_cases(table);
+}
+
+}  // namespace temper
