@@ -5,9 +5,16 @@
 #include <string>
 #include <vector>
 
+#include "temper/core/error.hpp"
 #include "temper/core/file.hpp"
 
 namespace temper {
+
+// The hub has the file, but the cache does not and the hub cannot be asked.
+class NotCachedError : public InputError {
+ public:
+  using InputError::InputError;
+};
 
 // A model's or data set's files, in a folder or on the Hugging Face hub. Names are relative, with '/'.
 class Repository {
@@ -25,6 +32,12 @@ class Repository {
 
   // As find(), but a missing file is an InputError.
   fs::path get(const std::string& file);
+
+  // As get() for each. The hub first checks that the disk has room for them all.
+  virtual std::vector<fs::path> get_all(const std::vector<std::string>& files);
+
+  // What to add to a message that a file is missing, if it may only be missing from the cache.
+  virtual std::string absence_note() const { return {}; }
 };
 
 enum class RepositoryKind : uint8_t { model, dataset };

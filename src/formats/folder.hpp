@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "temper/core/file.hpp"
+
+// What folders and the hub's cache have in common.
+namespace temper {
+
+// Whether `name` is a relative path that cannot leave its folder: no empty, "." or ".." part, no control character.
+bool is_inner_path(std::string_view name);
+
+// The files below `folder`, as sorted relative names. Hidden folders such as .git are not entered.
+std::vector<std::string> list_folder(const fs::path& folder);
+
+// Replaces a leading "~/", which a shell leaves alone in a config file or after "key=".
+fs::path expand_home(const std::string& path);
+
+}  // namespace temper

@@ -1,0 +1,69 @@
+#include <array>
+
+#include "temper/core/error.hpp"
+#include "temper/core/text.hpp"
+#include "temper/formats/llama_config.hpp"
+
+namespace temper {
+namespace {
+
+struct PresetShape {
+  std::string_view name;
+  int layers;
+  int64_t hidden, intermediate;
+  Heads heads;
+  int64_t vocabulary, positions;
+  double theta;
+  double llama3_factor;  // 0 for plain RoPE
+  bool tied;
+  int32_t eos;
+};
+
+// clang-format off
+constexpr std::array<PresetShape, 11> kPresets{{
+    // name           layers hidden  MLP    heads          vocab.  positions theta factor tied  eos
+    {"llama2-7b",      32,   4096,  11008, {32,  32, 128}, 32000,  4096,     1e4,  0,    false, 2},
+    {"llama2-13b",     40,   5120,  13824, {40,  40, 128}, 32000,  4096,     1e4,  0,    false, 2},
+    {"llama2-70b",     80,   8192,  28672, {64,  8,  128}, 32000,  4096,     1e4,  0,    false, 2},
+    {"llama3.1-8b",    32,   4096,  14336, {32,  8,  128}, 128256, 131072,   5e5,  8,    false, 128001},
+    {"llama3.1-70b",   80,   8192,  28672, {64,  8,  128}, 128256, 131072,   5e5,  8,    false, 128001},
+    {"llama3.1-405b",  126,  16384, 53248, {128, 8,  128}, 128256, 131072,   5e5,  8,    false, 128001},
+    {"llama3.2-1b",    16,   2048,  8192,  {32,  8,  64},  128256, 131072,   5e5,  32,   true,  128001},
+    {"llama3.2-3b",    28,   3072,  8192,  {24,  8,  128}, 128256, 131072,   5e5,  32,   true,  128001},
+    {"tinyllama-1.1b", 22,   2048,  5632,  {32,  4,  64},  32000,  2048,     1e4,  0,    false, 2},
+    {"smollm2-135m",   30,   576,   1536,  {9,   3,  64},  49152,  8192,     1e5,  0,    true,  0},
+    {"tiny",           2,    128,   256,   {2,   1,  64},  512,    512,      1e4,  0,    false, 2},
+}};
+// clang-format on
+
+LlamaConfig config_of(const PresetShape& shape) {
+  RopeConfig rope{.theta = shape.theta};
+  if (shape.llama3_factor != 0) {
+    rope.type = RopeConfig::Type::llama3;
+    rope.factor = shape.llama3_factor;
+    rope.original_max_positions = 8192;
+  }
+  return {.layers = shape.layers,
+          .hidden = shape.hidden,
+          .intermediate = shape.intermediate,
+          .heads = shape.heads,
+          .vocabulary = shape.vocabulary,
+          .max_positions = shape.positions,
+          .norm_eps = 1e-5,
+          .tied_embeddings = shape.tied,
+          .rope = rope,
+          .eos_ids = {shape.eos}};
+}
+
+}  // namespace
+
+LlamaConfig llama_preset(std::string_view name) {
+  std::string known;
+  for (const PresetShape& shape : kPresets) {
+    if (shape.name == name) return config_of(shape);
+    known += fmt::format("{}{}", known.empty() ? "" : ", ", shape.name);
+  }
+  throw InputError("model.preset is {}: the presets are {}", quote(name), known);
+}
+
+}  // namespace temper

@@ -1,0 +1,72 @@
+#include "temper/formats/repository.hpp"
+
+#include "src/formats/folder.hpp"
+#include "temper/core/error.hpp"
+#include "temper/core/text.hpp"
+
+namespace temper {
+namespace {
+
+class FolderRepository final : public Repository {
+ public:
+  FolderRepository(std::string name, fs::path folder) : name_(std::move(name)), folder_(std::move(folder)) {}
+
+  const std::string& name() const override { return name_; }
+
+  std::optional<fs::path> find(const std::string& file) override {
+    if (!is_inner_path(file)) throw InputError("{}: {} is not a name inside the folder", name_, quote(file));
+    fs::path path = folder_ / file;
+    // A broken link or an unreadable file is found, so that reading it says what is wrong.
+    std::error_code ignored;
+    const bool absent = fs::symlink_status(path, ignored).type() == fs::file_type::not_found;
+    if (absent || fs::is_directory(path, ignored)) return std::nullopt;
+    return path;
+  }
+
+  std::vector<std::string> list() override { return list_folder(folder_); }
+
+ private:
+  std::string name_;
+  fs::path folder_;
+};
+
+}  // namespace
+
+fs::path Repository::get(const std::string& file) {
+  if (std::optional<fs::path> path = find(file)) return *path;
+  if (file == "config.json" && find("adapter_config.json")) {
+    throw InputError(
+        "{}: this is a LoRA adapter, not a model. Set model.path to the base model that its adapter_config.json "
+        "names, and lora.init_from to the adapter",
+        name());
+  }
+  if (file == "config.json" && find("params.json")) {
+    throw InputError(
+        "{}: there is a params.json but no config.json: this is Meta's original layout. Name the model's Hugging Face "
+        "version; for Llama 2 its name ends in -hf",
+        name());
+  }
+  throw InputError("{}: there is no {}{}", name(), printable(file), absence_note());
+}
+
+std::vector<fs::path> Repository::get_all(const std::vector<std::string>& files) {
+  std::vector<fs::path> paths;
+  paths.reserve(files.size());
+  for (const std::string& file : files) paths.push_back(get(file));
+  return paths;
+}
+
+std::unique_ptr<Repository> open_repository(const std::string& folder_or_name, RepositoryKind /*kind*/,
+                                            std::string_view key, const std::string& /*revision*/) {
+  const fs::path folder = expand_home(folder_or_name);
+  std::error_code error;
+  const fs::file_status status = fs::status(folder, error);
+  if (fs::is_directory(status)) return std::make_unique<FolderRepository>(folder_or_name, folder);
+
+  const std::string subject = fmt::format("{} is {}", key, quote(folder_or_name));
+  if (fs::exists(status)) throw InputError("{}: that is a file; name the folder that holds it", subject);
+  if (status.type() != fs::file_type::not_found) throw InputError("{}: cannot read: {}", subject, error.message());
+  throw InputError("{}: there is no such folder", subject);
+}
+
+}  // namespace temper
