@@ -9,18 +9,19 @@ namespace temper {
 namespace {
 
 [[noreturn]] void reject_json(std::string_view text, size_t at, std::string_view origin, int64_t first_line,
-                              std::string_view reason) {
+                              int64_t first_column, std::string_view reason) {
   constexpr size_t kContext = 30;
   const std::string_view before = text.substr(0, at);
   const size_t line_start = before.rfind('\n') + 1;  // 0 on the first line
   const size_t from = std::max(line_start, before.size() - std::min(before.size(), kContext));
   const std::string_view near = text.substr(from, 2 * kContext);
   throw InputError("{}:{}:{}: invalid JSON near {}: {}", origin, first_line + std::ranges::count(before, '\n'),
-                   before.size() - line_start + 1, quote(near.substr(0, near.find('\n'))), reason);
+                   before.size() - line_start + (line_start == 0 ? first_column : 1),
+                   quote(near.substr(0, near.find('\n'))), reason);
 }
 
 // The library parses without recursion, but copies and prints with it.
-void check_depth(std::string_view text, std::string_view origin, int64_t first_line) {
+void check_depth(std::string_view text, std::string_view origin, int64_t first_line, int64_t first_column) {
   int64_t depth = 0;
   bool in_string = false;
   for (size_t at = 0; at < text.size(); ++at) {
@@ -31,7 +32,7 @@ void check_depth(std::string_view text, std::string_view origin, int64_t first_l
     } else if (c == ']' || c == '}') {
       --depth;
     } else if ((c == '[' || c == '{') && ++depth > kMaxJsonDepth) {
-      reject_json(text, at, origin, first_line, fmt::format("nested more than {} deep", kMaxJsonDepth));
+      reject_json(text, at, origin, first_line, first_column, fmt::format("nested more than {} deep", kMaxJsonDepth));
     }
   }
 }
@@ -70,17 +71,17 @@ class ErrorLocator : public nlohmann::json_sax<Json> {
 
 }  // namespace
 
-Json parse_json(std::string_view text, std::string_view origin, int64_t first_line) {
+Json parse_json(std::string_view text, std::string_view origin, int64_t first_line, int64_t first_column) {
   // The library takes a NUL for the end of the text, and would drop what follows.
   if (const size_t nul = text.find('\0'); nul != std::string_view::npos) {
-    reject_json(text, nul, origin, first_line, "a NUL byte");
+    reject_json(text, nul, origin, first_line, first_column, "a NUL byte");
   }
-  check_depth(text, origin, first_line);
+  check_depth(text, origin, first_line, first_column);
   Json value = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!value.is_discarded()) return value;
   ErrorLocator locator;
   Json::sax_parse(text, &locator);
-  reject_json(text, locator.position, origin, first_line, locator.reason);
+  reject_json(text, locator.position, origin, first_line, first_column, locator.reason);
 }
 
 Json read_json_file(const fs::path& path) { return parse_json(read_text_file(path), path.string()); }

@@ -13,9 +13,9 @@ using Json = nlohmann::json;
 
 inline constexpr int kMaxJsonDepth = 128;
 
-// Throws an InputError that starts "origin:line:column" and shows the text there. `first_line` numbers text's first.
-// Refuses nesting beyond kMaxJsonDepth.
-Json parse_json(std::string_view text, std::string_view origin, int64_t first_line = 1);
+// Throws an InputError that starts "origin:line:column" and shows the text there. Text starts at `first_line` and
+// `first_column` of its file. Refuses nesting beyond kMaxJsonDepth.
+Json parse_json(std::string_view text, std::string_view origin, int64_t first_line = 1, int64_t first_column = 1);
 
 Json read_json_file(const fs::path& path);
 
