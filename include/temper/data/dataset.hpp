@@ -41,12 +41,14 @@ struct DatasetOptions {
 // Every row of the files is either an example or counted as dropped.
 struct LoadedDataset {
   std::unique_ptr<Dataset> examples;
-  DatasetFormat format{};    // never automatic
-  int64_t cut_rows = 0;      // longer than max_seq_len
-  int64_t dropped_rows = 0;  // with no token to predict, perhaps only after the cut
+  DatasetFormat format{};                   // never automatic
+  int64_t cut_rows = 0;                     // longer than max_seq_len
+  int64_t dropped_rows = 0;                 // with no token to predict, perhaps only after the cut
+  std::vector<std::string> files;           // as read, in order
+  std::vector<std::string> unused_columns;  // in the files, but not part of the format
 };
 
-// A data set with nothing to learn is an InputError.
+// A data set with nothing to learn is an InputError. Logs which files it chose and which columns it did not use.
 LoadedDataset load_dataset(const DatasetOptions& options);
 
 }  // namespace temper

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "src/data/row_source.hpp"
+#include "src/data/text_stream.hpp"
+
+namespace temper {
+
+// A JSON array of objects, JSON Lines, or indented objects one after another, as jq prints them.
+std::unique_ptr<RowSource> open_json_rows(TextStream stream, std::string name);
+
+}  // namespace temper
