@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "temper/core/file.hpp"
@@ -24,6 +25,9 @@ enum class AttentionPath : uint8_t { automatic, cudnn, portable };
 struct ByteSize {
   int64_t bytes = 0;
 };
+
+// "24GiB", "80GB", "1.5 TiB". Nothing for any other text, a number without a unit included.
+std::optional<ByteSize> parse_byte_size(std::string_view text);
 
 // A run's settings, each field named as its key. The list in keys.cpp gives each one's default, range and meaning.
 // An empty string or optional is a key left unset, whose value follows from the model, the data or the device.
@@ -95,9 +99,10 @@ struct Config {
 };
 
 // The file, on top of those that it extends, with each `key=value` override on top of that. Fully checked.
+// A setting that has no effect draws a warning, and its field keeps the default.
 Config load_config(const fs::path& file, std::span<const std::string> overrides);
 
-// TOML that load_config reads back as the same config.
+// TOML that load_config reads back as the same config. Keys that are unset or have no effect are left out.
 std::string to_toml(const Config& config);
 
 struct ConfigDifference {

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <functional>
+#include <limits>
+
+#include "src/config/value.hpp"
+#include "temper/config/config.hpp"
+
+// The types that a key can have. Each function binds one field of a Config, which must outlive the result.
+namespace temper::config {
+
+struct Field {
+  std::string expects;                    // "an integer, 1 or more"
+  std::function<bool(const Value&)> set;  // false if the value is not what `expects` says
+  std::function<Value()> get;
+  bool is_list = false;
+};
+
+struct IntegerRange {
+  int64_t min = 0;
+  int64_t max = std::numeric_limits<int64_t>::max();
+};
+
+enum class RealRange : uint8_t { non_negative, positive, below_one };
+
+Field boolean(bool& field);
+Field integer(int64_t& field, IntegerRange range);
+Field integer(std::optional<int64_t>& field, IntegerRange range);
+Field real(double& field, RealRange range);
+Field real_pair(std::array<double, 2>& field, RealRange range);
+Field byte_size(std::optional<ByteSize>& field);
+Field text(std::string& field);
+Field path(std::string& field);  // text in which a leading ~/ is the home folder
+
+// Any of `names`, at least one, stored in their order.
+Field subset(std::vector<std::string>& field, const std::vector<std::string>& names);
+
+Field choice_index(const std::vector<std::string>& names, const std::function<void(size_t)>& set,
+                   const std::function<size_t()>& get);
+
+// `names` are in the order of the enumerators.
+template <class Enum>
+Field choice(Enum& field, const std::vector<std::string>& names) {
+  return choice_index(
+      names, [&field](size_t index) { field = static_cast<Enum>(index); },
+      [&field] { return static_cast<size_t>(field); });
+}
+
+std::string expand_home(const std::string& path);
+
+}  // namespace temper::config

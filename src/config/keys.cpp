@@ -1,0 +1,129 @@
+// The one list of keys. Parsing, overrides, printing, comparing jobs, `--keys` and docs/config.md all follow from it.
+#include "src/config/keys.hpp"
+
+namespace temper::config {
+namespace {
+
+// Far beyond any real run, and small enough that products of counts cannot overflow.
+constexpr int64_t kMaxCount = 1'000'000;
+constexpr int64_t kMaxTokens = 16'000'000;
+
+std::string_view without_lora(const Config& c) { return c.method == Method::full ? "with method = full" : ""; }
+
+std::string_view without_new_lora(const Config& c) {
+  if (c.method == Method::full || c.lora.init_from.empty()) return without_lora(c);
+  return "with lora.init_from, whose adapter has its own";
+}
+
+std::string_view with_global_batch(const Config& c) { return c.global_batch_size ? "with global_batch_size" : ""; }
+
+std::string_view with_preset(const Config& c) { return c.model.preset.empty() ? "" : "with model.preset"; }
+
+std::string_view with_real_data(const Config& c) {
+  return c.dataset.format == DatasetFormat::synthetic ? "" : "unless dataset.format = synthetic";
+}
+
+std::string_view on_cpu(const Config& c) { return c.device == DeviceChoice::cpu ? "with device = cpu" : ""; }
+
+}  // namespace
+
+std::vector<Key> bind_keys(Config& c) {
+  std::vector<Key> keys;
+  const auto key = [&](std::string_view name, Field field, std::string_view default_value, std::string_view meaning,
+                       KeyTraits traits = {}) {
+    keys.push_back({std::string(name), std::move(field), default_value, meaning, traits});
+  };
+  using enum RealRange;
+
+  key("output_dir", path(c.output_dir), "", "Where the run writes its config, metrics and result.",
+      {.unset_means = "a numbered folder in runs/, named after the config", .identifies_job = false});
+  key("overwrite", boolean(c.overwrite), "false", "Whether to replace an earlier run in output_dir.",
+      {.identifies_job = false});
+  key("method", choice(c.method, {"lora", "full"}), "lora", "Train LoRA adapters, or every weight.");
+  key("device", choice(c.device, {"auto", "cuda", "cpu"}), "auto", "auto is a GPU if there is one, else the CPU.");
+  key("dtype", choice(c.dtype, {"auto", "bf16", "fp32"}), "auto",
+      "The type of weights and activations. auto is bf16 on a GPU and fp32 on a CPU.");
+  key("seed", integer(c.seed, {0}), "0", "Seeds shuffling, initial weights, dropout and stochastic rounding.");
+  key("threads", integer(c.threads, {1, 4096}), "", "CPU threads.",
+      {.unset_means = "every core that the process may use", .identifies_job = false});
+  key("deterministic", boolean(c.deterministic), "false", "Makes GPU runs repeat bit for bit, as CPU runs always do.");
+  key("epochs", integer(c.epochs, {1, kMaxCount}), "1", "Passes over the data set.");
+  key("max_steps", integer(c.max_steps, {1}), "", "Stops the run after this many optimizer steps.",
+      {.unset_means = "no limit"});
+  key("max_steps_per_epoch", integer(c.max_steps_per_epoch, {1}), "",
+      "Ends each epoch after this many optimizer steps.", {.unset_means = "no limit"});
+  key("batch_size", integer(c.batch_size, {1, kMaxCount}), "2", "Examples in a batch, per rank.");
+  key("gradient_accumulation_steps", integer(c.gradient_accumulation_steps, {1, kMaxCount}), "1",
+      "Batches in an optimizer step.", {.idle = with_global_batch});
+  key("global_batch_size", integer(c.global_batch_size, {1, kMaxCount}), "",
+      "Examples in an optimizer step, over all ranks. It need not be a multiple of batch_size.",
+      {.unset_means = "batch_size x gradient_accumulation_steps x ranks"});
+  key("max_seq_len", integer(c.max_seq_len, {2, kMaxTokens}), "", "Longer examples are cut to this many tokens.",
+      {.unset_means = "the model's limit, at most 4096"});
+  key("clip_grad_norm", real(c.clip_grad_norm, non_negative), "1.0",
+      "Scales the gradient down to this L2 norm when it is larger. 0 is off.");
+  key("log_every_n_steps", integer(c.log_every_n_steps, {1}), "1", "How often a step's metrics are written.",
+      {.identifies_job = false});
+  key("log_memory_every_n_steps", integer(c.log_memory_every_n_steps, {1}), "100",
+      "How often the detailed memory report is printed.", {.identifies_job = false});
+
+  key("model.path", path(c.model.path), "", "A Hugging Face model: a folder, or a name on the hub.",
+      {.unset_means = "required, unless model.preset is set"});
+  key("model.revision", text(c.model.revision), "main", "The branch, tag or commit of a model on the hub.",
+      {.idle = with_preset});
+  key("model.preset", text(c.model.preset), "",
+      "A known shape, such as llama2-7b or llama3.1-8b, with random weights, for benchmarks.");
+
+  key("lora.rank", integer(c.lora.rank, {1, 4096}), "8", "The adapters' inner dimension.", {.idle = without_new_lora});
+  key("lora.alpha", real(c.lora.alpha, positive), "16", "An adapter's output is scaled by alpha / rank.",
+      {.idle = without_new_lora});
+  key("lora.dropout", real(c.lora.dropout, below_one), "0", "The share of an adapter's inputs that is dropped.",
+      {.idle = without_lora});
+  key("lora.targets",
+      subset(c.lora.targets, {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}),
+      "[q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]",
+      "The matrices of each layer that get an adapter.", {.idle = without_new_lora});
+  key("lora.init_from", path(c.lora.init_from), "", "A PEFT adapter to start from. Its rank, alpha and targets apply.",
+      {.unset_means = "new adapters", .idle = without_lora});
+
+  key("dataset.path", path(c.dataset.path), "", "A file, glob or folder, or a data set's name on the hub.",
+      {.unset_means = "required, unless dataset.format is synthetic"});
+  key("dataset.format", choice(c.dataset.format, {"auto", "alpaca", "text", "tokens", "synthetic"}), "auto",
+      "What a row holds. auto goes by its fields; synthetic is random rows of max_seq_len tokens.");
+  key("dataset.shuffle", boolean(c.dataset.shuffle), "true",
+      "Whether each epoch takes the examples in a new order, which follows from seed and epoch alone.");
+  key("dataset.train_on_input", boolean(c.dataset.train_on_input), "false",
+      "Whether the prompt counts in the loss, as the response does.");
+  key("dataset.synthetic_rows", integer(c.dataset.synthetic_rows, {1, 1000 * kMaxCount}), "1024",
+      "Rows in a synthetic data set.", {.idle = with_real_data});
+
+  key("optimizer.name", choice(c.optimizer.name, {"adamw"}), "adamw", "AdamW, as in PyTorch.");
+  key("optimizer.lr", real(c.optimizer.lr, non_negative), "3e-4", "The learning rate at the schedule's peak.",
+      {.default_for_full = "2e-5"});
+  key("optimizer.betas", real_pair(c.optimizer.betas, below_one), "[0.9, 0.999]", "The two moments' decay rates.");
+  key("optimizer.eps", real(c.optimizer.eps, positive), "1e-8", "Added to the root of the second moment.");
+  key("optimizer.weight_decay", real(c.optimizer.weight_decay, non_negative), "0.01",
+      "Decoupled weight decay. Norms are spared.");
+  key("optimizer.state_dtype", choice(c.optimizer.state_dtype, {"fp32", "bf16"}), "fp32",
+      "The type of the moments. bf16 halves their memory, and rounds stochastically.");
+
+  key("lr_scheduler.name", choice(c.lr_scheduler.name, {"cosine", "linear", "constant"}), "cosine",
+      "How the learning rate goes on after the warm-up, as in transformers. cosine and linear fall to 0.");
+  key("lr_scheduler.warmup_steps", integer(c.lr_scheduler.warmup_steps, {0}), "0",
+      "Steps over which the learning rate rises from 0.");
+
+  key("memory.tokens_per_pass", integer(c.memory.tokens_per_pass, {2, kMaxTokens}), "",
+      "The most tokens in one forward and backward pass. It changes memory and speed, not the result.",
+      {.unset_means = "batch_size x max_seq_len, or less if no step needs that many or it does not fit"});
+  key("memory.limit", byte_size(c.memory.limit), "", "The memory that the run may use on its device.",
+      {.unset_means = "the device's total memory"});
+
+  key("cuda.matmul", choice(c.cuda.matmul, {"auto", "cublaslt", "portable"}), "auto",
+      "auto is cuBLASLt, falling back to Temper's portable kernel. cublaslt makes any fallback an error.",
+      {.idle = on_cpu});
+  key("cuda.attention", choice(c.cuda.attention, {"auto", "cudnn", "portable"}), "auto",
+      "auto is cuDNN, falling back to Temper's portable kernel. cudnn makes any fallback an error.", {.idle = on_cpu});
+  return keys;
+}
+
+}  // namespace temper::config

@@ -1,0 +1,161 @@
+// From settings to a checked Config: defaults, ${key}, and the rules that span keys.
+#include <algorithm>
+#include <set>
+
+#include "src/config/settings.hpp"
+#include "temper/core/error.hpp"
+#include "temper/core/log.hpp"
+#include "temper/core/text.hpp"
+
+namespace temper::config {
+namespace {
+
+Value default_of(const Key& key, Method method) {
+  if (key.is_optional()) return {};
+  const bool special = method == Method::full && !key.traits.default_for_full.empty();
+  return parse_override_value(special ? key.traits.default_for_full : key.default_value, key, key.name);
+}
+
+// Fills each key's field, after those of the keys that it refers to.
+class Resolver {
+ public:
+  Resolver(const Config& config, std::span<const Key> keys, const Settings& settings)
+      : config_(config), keys_(keys), settings_(settings) {}
+
+  Value resolve(const Key& key) {
+    if (resolved_.contains(key.name)) return key.field.get();
+    chain_.push_back(key.name);
+    if (const auto found = settings_.find(key.name); found != settings_.end()) {
+      assign(key, found->second);
+    } else {
+      if (!key.traits.default_for_full.empty()) resolve_reference("method", "the default of " + key.name);
+      require(key.field.set(default_of(key, config_.method)), "{} refuses its own default", key.name);
+    }
+    chain_.pop_back();
+    resolved_.insert(key.name);
+    return key.field.get();
+  }
+
+ private:
+  void assign(const Key& key, const Setting& setting) {
+    const Value value = interpolate(setting.value, setting.origin);
+    if (key.field.set(key.is_optional() && value.is_none() ? Value{} : value)) return;
+    const bool quoted = value.kind == Value::Kind::string && key.field.set({Value::Kind::bare, value.text});
+    const bool unquoted = !value.is_text() && key.field.set({Value::Kind::string, value.text});
+    std::string_view advice = key.is_optional() ? ", or none" : "";
+    if (quoted) advice = ", without quotes";
+    if (unquoted && value.kind != Value::Kind::other) advice = ", in quotes";
+    throw InputError("{}: {} is {}; expected {}{}", setting.origin, key.name, describe(value), key.field.expects,
+                     advice);
+  }
+
+  Value resolve_reference(std::string_view name, const std::string& origin) {
+    const Key& key = find_key(keys_, name, origin);
+    if (const auto first = std::ranges::find(chain_, key.name); first != chain_.end()) {
+      std::string cycle;
+      for (auto link = first; link != chain_.end(); ++link) cycle += *link + " -> ";
+      throw InputError("{}: ${{...}} goes in a circle: {}{}", origin, cycle, key.name);
+    }
+    const std::string user = chain_.back();
+    Value value = resolve(key);
+    if (value.kind == Value::Kind::unset) throw InputError("{}: {} uses ${{{}}}, which is unset", origin, user, name);
+    if (value.kind == Value::Kind::list) throw InputError("{}: {} uses ${{{}}}, which is a list", origin, user, name);
+    return value;
+  }
+
+  Value interpolate(const Value& value, const std::string& origin) {
+    Value out{value.kind};
+    for (const Value& item : value.items) out.items.push_back(interpolate(item, origin));
+    for (std::string_view rest = value.text; !rest.empty();) {
+      if (rest.starts_with("$${")) {
+        out.text += "${";
+        rest.remove_prefix(3);
+      } else if (rest.starts_with("${")) {
+        const size_t close = rest.find('}');
+        if (close == std::string_view::npos) {
+          throw InputError("{}: {} is {}, with no closing }}; a literal ${{ is written $${{", origin, chain_.back(),
+                           describe(value));
+        }
+        out.text += resolve_reference(rest.substr(2, close - 2), origin).text;
+        if (close + 1 == value.text.size()) out.kind = Value::Kind::bare;  // the whole value, so it may be a number
+        rest.remove_prefix(close + 1);
+      } else {
+        out.text += rest.front();
+        rest.remove_prefix(1);
+      }
+    }
+    return out;
+  }
+
+  const Config& config_;
+  std::span<const Key> keys_;
+  const Settings& settings_;
+  std::vector<std::string> chain_;  // the keys that are being resolved
+  std::set<std::string> resolved_;
+};
+
+// Of two settings that exclude each other, drops the one in the lower layer. Two in one layer are left to be refused.
+void keep_the_later(Settings& settings, const std::string& one, const std::string& other) {
+  const auto layer_of = [&](const std::string& name) {
+    const auto found = settings.find(name);
+    return found == settings.end() || found->second.value.is_none() ? 0 : found->second.layer;
+  };
+  if (layer_of(one) != layer_of(other)) settings.erase(layer_of(one) < layer_of(other) ? one : other);
+}
+
+void drop_replaced_sources(Settings& settings) {
+  keep_the_later(settings, "model.path", "model.preset");
+  const auto format = settings.find("dataset.format");
+  if (format != settings.end() && lowercase(format->second.value.text) == "synthetic") {
+    keep_the_later(settings, "dataset.path", "dataset.format");
+  }
+}
+
+void check_sources(const Config& config, const Settings& settings, const fs::path& file) {
+  if (config.model.path.empty() && config.model.preset.empty()) {
+    throw InputError("{}: there is no model: set model.path to a folder or hub name, or model.preset", file.string());
+  }
+  if (!config.model.path.empty() && !config.model.preset.empty()) {
+    throw InputError("{}: model.preset is {} and model.path is {}; set only one", settings.at("model.preset").origin,
+                     quote(config.model.preset), quote(config.model.path));
+  }
+  const bool synthetic = config.dataset.format == DatasetFormat::synthetic;
+  if (!synthetic && config.dataset.path.empty()) {
+    throw InputError("{}: there is no data: set dataset.path, or dataset.format = \"synthetic\"", file.string());
+  }
+  if (synthetic && !config.dataset.path.empty()) {
+    throw InputError("{}: dataset.path is {} and dataset.format is \"synthetic\", which reads no data; set only one",
+                     settings.at("dataset.path").origin, quote(config.dataset.path));
+  }
+}
+
+// Returns each key that has no effect to its default, with a warning if that changes it.
+void reset_idle_keys(const Config& config, std::span<const Key> keys, const Settings& settings) {
+  for (const Key& key : keys) {
+    const std::string_view reason = key.idle_reason(config);
+    if (reason.empty()) continue;
+    const Value chosen = key.field.get();
+    key.field.set(default_of(key, config.method));
+    if (as_toml(chosen) == as_toml(key.field.get())) continue;
+    log::warn("{}: {} = {} has no effect {}", settings.at(key.name).origin, key.name, describe(chosen), reason);
+  }
+}
+
+}  // namespace
+}  // namespace temper::config
+
+namespace temper {
+
+Config load_config(const fs::path& file, std::span<const std::string> overrides) {
+  Config loaded;
+  const std::vector<config::Key> keys = config::bind_keys(loaded);
+  config::Settings settings = config::read_settings(keys, file, overrides);
+  config::drop_replaced_sources(settings);
+  config::Resolver resolver(loaded, keys, settings);
+  for (const config::Key& key : keys) resolver.resolve(key);
+  config::check_sources(loaded, settings, file);
+  config::reset_idle_keys(loaded, keys, settings);
+  return loaded;
+}
+
+}  // namespace temper

@@ -1,0 +1,180 @@
+#include "src/config/settings.hpp"
+
+#include <fmt/core.h>
+#include <toml++/toml.h>
+
+#include <algorithm>
+#include <set>
+
+#include "temper/core/error.hpp"
+#include "temper/core/text.hpp"
+
+namespace temper::config {
+namespace {
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+std::string_view line_of(std::string_view text, size_t number) {
+  for (; number > 1 && text.find('\n') != std::string_view::npos; --number) text.remove_prefix(text.find('\n') + 1);
+  return trim(text.substr(0, text.find('\n')));
+}
+
+// Advice for the usual ways in which a line fails to be TOML.
+std::string_view syntax_advice(std::string_view line) {
+  const size_t separator = line.find_first_of(":=");
+  if (line == "---" || (separator != std::string_view::npos && line[separator] == ':' && line.front() != '#')) {
+    return ". This looks like YAML or JSON, and a config is TOML: `key = value` lines under `[table]` headings, with "
+           "text in quotes. See configs/ for examples";
+  }
+  if (separator == std::string_view::npos) return "";
+  if (line.find('\\') != std::string_view::npos) return ". Text with backslashes goes in single quotes";
+  if (line.find_first_of("\"'") != std::string_view::npos) return "";
+  return ". Text goes in quotes, booleans are true and false, and numbers look like 8, 0.5 or 3e-4";
+}
+
+toml::table parse_toml_file(const fs::path& file) {
+  const std::string text = read_text_file(file);
+  try {
+    return toml::parse(text);
+  } catch (const toml::parse_error& error) {
+    const size_t number = error.source().begin.line;
+    const std::string_view line = line_of(text, number);
+    throw InputError("{}:{}: cannot read {}: {}{}", file.string(), number, quote(line), printable(error.description()),
+                     syntax_advice(line));
+  }
+}
+
+Value value_of(const toml::node& node) {
+  using enum Value::Kind;
+  if (const auto* value = node.as_string()) return {string, value->get()};
+  if (const auto* value = node.as_integer()) return {integer, std::to_string(value->get())};
+  if (const auto* value = node.as_floating_point()) return {real, fmt::format("{}", value->get())};
+  if (const auto* value = node.as_boolean()) return {boolean, value->get() ? "true" : "false"};
+  if (!node.is_array()) return {other, node.is_table() ? "a table" : "a date or time"};
+  Value items{list};
+  for (const toml::node& item : *node.as_array()) items.items.push_back(value_of(item));
+  return items;
+}
+
+Value parse_scalar(std::string_view text, std::string_view origin) {
+  text = trim(text);
+  if (!text.starts_with('"') && !text.starts_with('\'')) return {Value::Kind::bare, std::string(text)};
+  try {
+    const toml::table table = toml::parse(fmt::format("value = {}", text));
+    if (table.size() == 1) return value_of(table.at("value"));
+    throw InputError("{}: there is more after the closing quote", origin);
+  } catch (const toml::parse_error& error) {
+    throw InputError("{}: {}", origin, printable(error.description()));
+  }
+}
+
+std::string origin_of(const fs::path& file, const toml::node& node) {
+  return fmt::format("{}:{}", file.string(), node.source().begin.line);
+}
+
+// Stacks files and overrides, each over those before it.
+class Layers {
+ public:
+  explicit Layers(std::span<const Key> keys) : keys_(keys) {}
+
+  void add_file(const fs::path& file) {
+    toml::table table = parse_toml_file(file);
+    files_seen_.insert(identity_of(file));
+    if (const toml::node* parents = table.get("extends")) {
+      chain_.push_back(file);
+      const Value names = value_of(*parents);
+      for (const Value& name : names.kind == Value::Kind::list ? names.items : std::vector{names}) {
+        add_parent(name, origin_of(file, *parents));
+      }
+      chain_.pop_back();
+      table.erase("extends");
+    }
+    ++layer_;
+    add_table(table, "", file);
+  }
+
+  void add_override(std::string_view text) {
+    const std::string origin = "override " + quote(text);
+    const size_t equals = text.find('=');
+    if (equals == std::string_view::npos) throw InputError("{}: expected key=value, with no spaces around =", origin);
+    const Key& key = find_key(keys_, trim(text.substr(0, equals)), origin);
+    settings_[key.name] = {parse_override_value(text.substr(equals + 1), key, origin), origin, ++layer_};
+  }
+
+  const Settings& settings() const { return settings_; }
+
+ private:
+  // A pipe has no canonical path.
+  static fs::path identity_of(const fs::path& file) {
+    std::error_code error;
+    const fs::path canonical = fs::canonical(file, error);
+    return error ? file : canonical;
+  }
+
+  void add_parent(const Value& name, const std::string& origin) {
+    if (!name.is_text()) throw InputError("{}: extends has {}; expected a file's name", origin, describe(name));
+    const fs::path parent = chain_.back().parent_path() / expand_home(name.text);
+    std::error_code error;
+    if (!fs::is_regular_file(parent, error)) {
+      throw InputError("{}: extends {}, but there is no file {}", origin, describe(name), printable(parent.string()));
+    }
+    const fs::path identity = identity_of(parent);
+    if (const auto first = std::ranges::find(chain_, identity, identity_of); first != chain_.end()) {
+      std::string cycle;
+      for (auto link = first; link != chain_.end(); ++link) cycle += link->string() + " -> ";
+      throw InputError("{}: extends goes in a circle: {}{}", origin, cycle, parent.string());
+    }
+    // A base that two parents share is read once, or it would undo what the first parent changed.
+    if (!files_seen_.contains(identity)) add_file(parent);
+  }
+
+  void add_table(const toml::table& table, const std::string& prefix, const fs::path& file) {
+    for (const auto& [leaf, node] : table) {
+      const std::string name = prefix + std::string(leaf.str());
+      const toml::table* inner = node.as_table();
+      const bool known_table = std::ranges::any_of(keys_, [&](const Key& k) { return k.name.starts_with(name + "."); });
+      if (inner != nullptr && (known_table || !inner->empty())) {
+        add_table(*inner, name + ".", file);
+        continue;
+      }
+      const std::string origin = origin_of(file, node);
+      Setting& setting = settings_[find_key(keys_, name, origin).name];
+      if (setting.layer == layer_) throw InputError("{}: {} is also set at {}", origin, name, setting.origin);
+      setting = {value_of(node), origin, layer_};
+    }
+  }
+
+  std::span<const Key> keys_;
+  Settings settings_;
+  int layer_ = 0;
+  std::vector<fs::path> chain_;  // the files whose parents are being read
+  std::set<fs::path> files_seen_;
+};
+
+}  // namespace
+
+Value parse_override_value(std::string_view text, const Key& key, std::string_view origin) {
+  text = trim(text);
+  if (!key.field.is_list) return parse_scalar(text, origin);
+  if (text.starts_with('[') && text.ends_with(']')) text = trim(text.substr(1, text.size() - 2));
+  Value list{Value::Kind::list};
+  while (!text.empty()) {
+    const size_t comma = std::min(text.find(','), text.size());
+    list.items.push_back(parse_scalar(text.substr(0, comma), origin));
+    text.remove_prefix(std::min(comma + 1, text.size()));
+  }
+  return list;
+}
+
+Settings read_settings(std::span<const Key> keys, const fs::path& file, std::span<const std::string> overrides) {
+  Layers layers(keys);
+  layers.add_file(file);
+  for (const std::string& text : overrides) layers.add_override(text);
+  return layers.settings();
+}
+
+}  // namespace temper::config
