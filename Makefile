@@ -15,9 +15,9 @@ PACKAGES := tomlplusplus fmt libpcre2-8 libutf8proc libcurl
 CXXFLAGS ?= -O2
 # -Wrestrict misfires inside std::string in GCC 12.
 WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-restrict $(if $(WERROR),-Werror)
-INCLUDES := -Iinclude -I. $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null))
+INCLUDES := -Iinclude -I.
 COMPILE = $(CXX) -std=c++20 $(INCLUDES) $(CPPFLAGS) $(WARNINGS) -fopenmp -MMD -MP
-LDLIBS += $(shell pkg-config --libs $(PACKAGES) 2>/dev/null) -fopenmp -ldl
+LDLIBS += -fopenmp -ldl
 
 SOURCES := $(filter-out src/cli/main.cpp,$(wildcard src/*/*.cpp))
 OBJECTS := $(SOURCES:%=$(BUILD)/%.o)
@@ -25,7 +25,7 @@ TEST_SOURCES ?= $(wildcard test/unit/*.cpp test/e2e/*.cpp)
 TEST_SUPPORT := $(patsubst %,$(BUILD)/%.o,$(wildcard test/support/*.cpp))
 
 # Each part adds to OBJECTS and LDLIBS, and to the `test` target.
-include $(wildcard mk/*.mk)
+include $(sort $(wildcard mk/*.mk))
 
 .PHONY: all test test-host clean
 all: train

@@ -3,8 +3,6 @@
 #   CUDA_ARCHS=90   builds for these chips only, in rising order; later chips compile the last one's PTX
 
 CUDA_ARCHS ?= 80 89 90
-NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard $(CUDA_HOME:%=%/bin/nvcc) /usr/local/cuda/bin/nvcc))
-NVCC := $(if $(filter 0,$(CUDA)),,$(NVCC))
 NVCC_MAJOR := $(if $(NVCC),$(shell $(NVCC) --version | sed -n 's/.*release \([0-9]*\).*/\1/p'))
 HAVE_CUDA := $(if $(filter-out 9 10 11,$(NVCC_MAJOR)),1)
 
