@@ -1,0 +1,284 @@
+// Causal attention, a block of queries against a block of keys at a time, with a running softmax.
+//
+// Scores are held transposed, a row for each key and a lane for each query. So softmax never sums across lanes, and
+// keys and values need no transposing. Names that end in _t are [dim, queries].
+#include <cmath>
+#include <limits>
+
+#include "kernels/cpu/blocks.hpp"
+#include "kernels/cpu/kernels.hpp"
+#include "kernels/cpu/workspace.hpp"
+
+namespace temper::cpu {
+namespace {
+
+constexpr int64_t kBlock = kAttentionBlock;
+constexpr float kMasked = -std::numeric_limits<float>::infinity();
+
+// Rows of the pass.
+struct RowSpan {
+  int64_t first;
+  int64_t count;
+
+  // Empty past the end.
+  RowSpan block(int64_t index) const {
+    return {first + index * kBlock, std::clamp<int64_t>(count - index * kBlock, 0, kBlock)};
+  }
+  int64_t blocks() const { return ceil_div(count, kBlock); }
+};
+
+RowSpan rows_of(const Sequences& sequences, int64_t i) {
+  return {sequences.host_starts[i], sequences.length(static_cast<int>(i))};
+}
+
+// One thread's work on one query head.
+class HeadWorker {
+ public:
+  HeadWorker(ConstTensor qkv, Heads heads, int head, Tensor workspace, int thread)
+      : heads_(heads),
+        head_(head),
+        dim_(heads.dim),
+        scale_(1 / std::sqrt(static_cast<float>(heads.dim))),
+        all_q_(In(qkv).at(0, head * dim_)),
+        all_k_(In(qkv).at(0, heads.query_width() + head / heads.group() * dim_)),
+        all_v_(all_k_.at(0, heads.key_width())),
+        free_(workspace.as<float>() + thread * attention_scratch_floats(heads)) {}
+
+  void forward(Out out, float* lse, RowSpan sequence, int64_t query_block) {
+    const RowSpan queries = sequence.block(query_block);
+    float* const peak = first_statistic_;
+    float* const total = second_statistic_;
+    std::fill_n(peak, kBlock, kMasked);
+    std::fill_n(total, kBlock, 0.0F);
+    clear_block(sum_t_, {1, dim_ * kBlock});
+    load_transposed(q_t_, all_q_, queries);
+
+    for (int64_t key_block = 0; key_block <= query_block; ++key_block) {
+      const RowSpan keys = sequence.block(key_block);
+      score(queries, keys);
+      for (int64_t i = 0; i < queries.count; i += kLanes) update_softmax(peak + i, total + i, i, keys.count);
+      multiply_block(sum_t_, {transposed(v_), as_panels(p_), {dim_, lanes_for(queries)}, keys.count, 1, true});
+    }
+
+    for (int64_t i = 0; i < queries.count; i += kLanes) scale_sums(i, 1.0F / load(total + i));
+    transpose_block(out.at(queries.first, head_ * dim_), sum_t_, {dim_, queries.count});
+    for (int64_t i = 0; i < queries.count; ++i) {
+      lse[(queries.first + i) * heads_.query + head_] = peak[i] + std::log(total[i]);
+    }
+  }
+
+  // The steps of backward, for a block of queries: begin_queries(); then for each block of keys, meet_keys() and
+  // either or both of the add_to calls; then store_dq().
+  void begin_queries(In dout, In out, const float* lse, RowSpan queries) {
+    const In all_dout = dout.at(0, head_ * dim_);
+    load_rows(q_, all_q_, queries);
+    load_rows(dout_, all_dout, queries);
+    load_transposed(q_t_, all_q_, queries);
+    load_transposed(dout_t_, all_dout, queries);
+
+    // delta = Σ dout · out, which is Σ p · dp.
+    load_transposed(sum_t_, out.at(0, head_ * dim_), queries);
+    for (int64_t i = 0; i < queries.count; i += kLanes) {
+      Vec delta{};
+      for (int64_t d = 0; d < dim_; ++d) delta = mul_add(load(row(dout_t_, d) + i), load(row(sum_t_, d) + i), delta);
+      store(second_statistic_ + i, delta);
+    }
+    for (int64_t i = 0; i < kBlock; ++i) {
+      first_statistic_[i] = i < queries.count ? lse[(queries.first + i) * heads_.query + head_] : 0;
+    }
+    clear_block(sum_t_, {1, dim_ * kBlock});
+  }
+
+  // p = exp(s - lse);  ds = p · (dout · vᵀ - delta)
+  void meet_keys(RowSpan queries, RowSpan keys) {
+    score(queries, keys);
+    multiply_block(ds_, {as_stored(v_), as_panels(dout_t_), {keys.count, lanes_for(queries)}, dim_});
+    for (int64_t i = 0; i < queries.count; i += kLanes) {
+      const Vec lse = load(first_statistic_ + i);
+      const Vec delta = load(second_statistic_ + i);
+      float* p = p_.floats() + i;
+      float* ds = ds_.floats() + i;
+      for (int64_t key = 0; key < keys.count; ++key, p += kBlock, ds += kBlock) {
+        const Vec weight = exp_nonpositive(load(p) - lse);
+        store(p, weight);
+        store(ds, weight * (load(ds) - delta));
+      }
+    }
+  }
+
+  void add_to_dq(RowSpan queries, RowSpan keys) {
+    multiply_block(sum_t_, {transposed(k_), as_panels(ds_), {dim_, lanes_for(queries)}, keys.count, scale_, true});
+  }
+
+  // A row of `shares` is this head's dk, then its dv. A block of keys meets its own queries first.
+  void add_to_dk_dv(Out shares, RowSpan queries, RowSpan keys) {
+    const bool started = queries.first != keys.first;
+    const Shape shape{keys.count, dim_};
+    multiply_block(shares.at(keys.first), {as_stored(ds_), as_panels(q_), shape, queries.count, scale_, started});
+    multiply_block(shares.at(keys.first, dim_), {as_stored(p_), as_panels(dout_), shape, queries.count, 1, started});
+  }
+
+  void store_dq(Out dq, RowSpan queries) {
+    transpose_block(dq.at(queries.first, head_ * dim_), sum_t_, {dim_, queries.count});
+  }
+
+ private:
+  static int64_t lanes_for(RowSpan queries) { return round_up(queries.count, kLanes); }
+  static float* row(Out block, int64_t index) { return block.floats() + index * block.stride; }
+
+  Out take(int64_t rows, int64_t cols) {
+    const Out block(free_, cols);
+    free_ += rows * cols;
+    return block;
+  }
+
+  void load_rows(Out to, In from, RowSpan rows) const {
+    if (dim_ % kLanes != 0) clear_block(to, {1, rows.count * to.stride});
+    copy_block(to, from.at(rows.first), {rows.count, dim_});
+  }
+
+  void load_transposed(Out to, In from, RowSpan rows) const {
+    if (rows.count % kLanes != 0) clear_block(to, {1, dim_ * kBlock});
+    transpose_block(to, from.at(rows.first), {rows.count, dim_});
+  }
+
+  // Loads k and v, and leaves the masked scores in p.
+  void score(RowSpan queries, RowSpan keys) {
+    copy_block(k_, all_k_.at(keys.first), {keys.count, dim_});
+    copy_block(v_, all_v_.at(keys.first), {keys.count, dim_});
+    multiply_block(p_, {as_stored(k_), as_panels(q_t_), {keys.count, lanes_for(queries)}, dim_, scale_});
+    if (keys.first != queries.first) return;
+    for (int64_t key = 1; key < keys.count; ++key) {
+      for_vectors(key, [scores = row(p_, key)](int64_t i, int lanes) {
+        store(scores + i, lane_numbers() < static_cast<float>(lanes) ? splat(kMasked) : load(scores + i));
+      });
+    }
+  }
+
+  // For a vector of queries: turns scores into exp(s - peak), and brings the earlier sums to the new peak.
+  void update_softmax(float* peak, float* total, int64_t query, int64_t keys) {
+    float* const p = p_.floats() + query;
+    Vec new_peak = load(peak);
+    for (int64_t key = 0; key < keys; ++key) new_peak = larger(load(p + key * kBlock), new_peak);
+    Vec sum{};
+    for (int64_t key = 0; key < keys; ++key) {
+      const Vec weight = exp_nonpositive(load(p + key * kBlock) - new_peak);
+      store(p + key * kBlock, weight);
+      sum += weight;
+    }
+    const Vec shrink = exp_nonpositive(load(peak) - new_peak);
+    store(peak, new_peak);
+    store(total, mul_add(load(total), shrink, sum));
+    scale_sums(query, shrink);
+  }
+
+  void scale_sums(int64_t query, Vec factor) {
+    float* sums = sum_t_.floats() + query;
+    for (int64_t d = dim_; d > 0; --d, sums += kBlock) store(sums, load(sums) * factor);
+  }
+
+  Heads heads_;
+  int64_t head_;
+  int64_t dim_;
+  float scale_;
+  In all_q_;
+  In all_k_;
+  In all_v_;
+
+  // These add up to attention_scratch_floats().
+  float* free_;
+  Out q_t_ = take(padded_head_dim(heads_), kBlock);
+  Out sum_t_ = take(padded_head_dim(heads_), kBlock);  // out, or dq
+  Out k_ = take(kBlock, padded_head_dim(heads_));
+  Out v_ = take(kBlock, padded_head_dim(heads_));
+  Out p_ = take(kBlock, kBlock);
+  Out ds_ = take(kBlock, kBlock);
+  Out q_ = take(kBlock, padded_head_dim(heads_));
+  Out dout_ = take(kBlock, padded_head_dim(heads_));
+  Out dout_t_ = take(padded_head_dim(heads_), kBlock);
+  float* first_statistic_ = take(1, kBlock).floats();   // the peak score, or lse
+  float* second_statistic_ = take(1, kBlock).floats();  // the sum of weights, or delta
+};
+
+void clear_filler(Tensor x, const Sequences& sequences) {
+  clear_block(Out(x).at(sequences.tokens()), {x.rows() - sequences.tokens(), x.cols()});
+}
+
+// Whether a task for each head of each sequence keeps the threads busy enough to beat the split form of backward,
+// which takes about 1.6 times the work.
+bool whole_heads_balance(const Sequences& sequences, Heads heads, int threads) {
+  const auto work = [](int64_t length) { return length * (length + kBlock); };
+  int64_t total = 0;
+  for (int i = 0; i < sequences.count(); ++i) total += heads.query * work(sequences.length(i));
+  return work(sequences.longest()) * (threads - 1) * 10 <= total * 6;
+}
+
+}  // namespace
+
+void CpuKernels::attention(Tensor out, Tensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads,
+                           Tensor workspace) {
+  const int64_t blocks = ceil_div(sequences.longest(), kBlock);
+  threads_.for_tasks(blocks * heads.query * sequences.count(), [&](int64_t task, int thread) {
+    const FlushDenormals flush;
+    const RowSpan sequence = rows_of(sequences, task / blocks / heads.query);
+    const int64_t block = blocks - 1 - task % blocks;  // the longest first
+    if (block >= sequence.blocks()) return;
+    HeadWorker(qkv, heads, static_cast<int>(task / blocks % heads.query), workspace, thread)
+        .forward(out, lse.as<float>(), sequence, block);
+  });
+  clear_filler(out, sequences);
+  clear_filler(lse, sequences);
+}
+
+// dq sums over blocks of keys, and dk and dv over blocks of queries, always in rising order. A task that takes a whole
+// head gets all three from one visit to each pair of blocks. With many threads, a task takes dq of one block and dk and
+// dv of the same block, so pairs are visited twice; the sums, and so the bits, are the same.
+void CpuKernels::attention_backward(const AttentionGradients& d, ConstTensor dout, ConstTensor qkv, ConstTensor out,
+                                    ConstTensor lse, const Sequences& sequences, Heads heads, Tensor workspace) {
+  const Out all_shares(workspace.as<float>() + threads_.count() * attention_scratch_floats(heads),
+                       int64_t{2} * heads.dim);
+  const auto shares_of = [&](int64_t head) { return all_shares.at(head * qkv.rows()); };
+  const bool whole = whole_heads_balance(sequences, heads, threads_.count());
+  const int64_t parts = whole ? 1 : ceil_div(sequences.longest(), kBlock);
+
+  threads_.for_tasks(parts * heads.query * sequences.count(), [&](int64_t task, int thread) {
+    const FlushDenormals flush;
+    const RowSpan sequence = rows_of(sequences, task / parts / heads.query);
+    const auto head = static_cast<int>(task / parts % heads.query);
+    const int64_t first_owned = task % parts;
+    const int64_t last_owned = whole ? sequence.blocks() - 1 : first_owned;
+    HeadWorker worker(qkv, heads, head, workspace, thread);
+    for (int64_t query_block = first_owned; query_block < sequence.blocks(); ++query_block) {
+      const RowSpan queries = sequence.block(query_block);
+      const bool owns_queries = query_block <= last_owned;
+      worker.begin_queries(dout, out, lse.as<float>(), queries);
+      for (int64_t key_block = owns_queries ? 0 : first_owned; key_block <= std::min(query_block, last_owned);
+           ++key_block) {
+        const RowSpan keys = sequence.block(key_block);
+        worker.meet_keys(queries, keys);
+        if (owns_queries) worker.add_to_dq(queries, keys);
+        if (key_block >= first_owned) worker.add_to_dk_dv(shares_of(head), queries, keys);
+      }
+      if (owns_queries) worker.store_dq(d.q, queries);
+    }
+  });
+
+  threads_.for_rows({sequences.tokens(), 2 * heads.query_width()}, [&](int64_t row) {
+    const auto add_group = [&](Out to, int64_t key_head, int64_t col) {
+      for_vectors(heads.dim, [&](int64_t i, int lanes) {
+        Vec sum{};
+        for (int member = 0; member < heads.group(); ++member) {
+          sum += load(shares_of(key_head * heads.group() + member).at(row), col + i, lanes);
+        }
+        store(to.at(row), key_head * heads.dim + i, sum, lanes);
+      });
+    };
+    for (int key_head = 0; key_head < heads.key_value; ++key_head) {
+      add_group(d.k, key_head, 0);
+      add_group(d.v, key_head, heads.dim);
+    }
+  });
+  for (const Tensor& gradient : {d.q, d.k, d.v}) clear_filler(gradient, sequences);
+}
+
+}  // namespace temper::cpu

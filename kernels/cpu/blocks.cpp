@@ -1,0 +1,131 @@
+#include "kernels/cpu/blocks.hpp"
+
+#include <array>
+#include <utility>
+
+namespace temper::cpu {
+namespace {
+
+// Interleaves the lanes of a and b, from lane `kFirst` of each.
+template <int kFirst, size_t... kLane>
+TEMPER_INLINE Vec zip(Vec a, Vec b, std::index_sequence<kLane...> /*lanes*/) {
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+}
+
+// At most kLanes each way. A perfect shuffle of the rows, done log2(kLanes) times, is a transpose.
+TEMPER_INLINE void transpose_square(Out to, In from, int rows, int cols) {
+  constexpr auto kEachLane = std::make_index_sequence<kLanes>();
+  Vec square[kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) square[i] = i < rows ? load(from.at(i), 0, cols) : Vec{};
+#pragma GCC unroll 4
+  for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+    Vec zipped[kLanes];
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip<0>(square[i], square[i + kLanes / 2], kEachLane);
+      zipped[2 * i + 1] = zip<kLanes / 2>(square[i], square[i + kLanes / 2], kEachLane);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) square[i] = zipped[i];
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < cols) store(to.at(i), 0, square[i], rows);
+  }
+}
+
+// Bound by the multiply-add units: each step of k loads kVectors + kRows values for kVectors · kRows of them.
+template <int kRows, int kVectors>
+void multiply_tile(float* c, int64_t c_stride, const float* a, const float* b, const Product& product, int last_lanes) {
+  const int64_t a_row = product.a.row_stride;
+  const int64_t a_step = product.a.depth_stride;
+  const int64_t b_step = product.b.depth_stride;
+
+  Vec sums[kRows][kVectors];
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < kVectors; ++j) {
+      sums[i][j] = Vec{};
+      __builtin_prefetch(c + i * c_stride + j * kLanes, 1);
+    }
+  }
+
+#pragma GCC unroll 2
+  for (int64_t k = product.depth; k > 0; --k, a += a_step, b += b_step) {
+    Vec right[kVectors];
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+      const Vec left = splat(a[i * a_row]);
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = mul_add(left, right[j], sums[i][j]);
+    }
+  }
+
+  const Vec scale = splat(product.scale);
+  const bool accumulate = product.accumulate;
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < kVectors; ++j) {
+      const int lanes = j + 1 < kVectors ? kLanes : last_lanes;
+      float* to = c + i * c_stride + j * kLanes;
+      store(to, mul_add(sums[i][j], scale, accumulate ? load(to, lanes) : Vec{}), lanes);
+    }
+  }
+}
+
+template <size_t... kIndex>
+constexpr auto list_tiles(std::index_sequence<kIndex...> /*indices*/) {
+  return std::array{&multiply_tile<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
+}
+
+// By rows, then by vectors.
+constexpr auto kTiles = list_tiles(std::make_index_sequence<size_t{kTileRows} * kTileVectors>());
+
+}  // namespace
+
+void clear_block(Out to, Shape shape) {
+  for (int64_t row = 0; row < shape.rows; ++row) memset(to.at(row).data, 0, shape.cols * (to.narrow ? 2 : 4));
+}
+
+void copy_block(Out to, In from, Shape shape) {
+  for (int64_t row = 0; row < shape.rows; ++row) {
+    for_vectors(shape.cols, [to = to.at(row), from = from.at(row)](int64_t i, int lanes) {
+      store(to, i, load(from, i, lanes), lanes);
+    });
+  }
+}
+
+void transpose_block(Out to, In from, Shape shape) {
+  for (int64_t row = 0; row < shape.rows; row += kLanes) {
+    const int rows = static_cast<int>(std::min<int64_t>(kLanes, shape.rows - row));
+    for (int64_t col = 0; col < shape.cols; col += kLanes) {
+      const int cols = static_cast<int>(std::min<int64_t>(kLanes, shape.cols - col));
+      if (rows == kLanes && cols == kLanes && !to.narrow) {
+        transpose_square(to.at(col, row), from.at(row, col), kLanes, kLanes);
+      } else {
+        transpose_square(to.at(col, row), from.at(row, col), rows, cols);
+      }
+    }
+  }
+}
+
+// A strip of a stays in the L1 cache while it meets each panel of b.
+void multiply_block(Out c, const Product& product) {
+  for (int64_t row = 0; row < product.shape.rows; row += kTileRows) {
+    const int64_t rows = std::min<int64_t>(kTileRows, product.shape.rows - row);
+    const float* a = product.a.data + row * product.a.row_stride;
+    const float* b = product.b.data;
+    for (int64_t col = 0; col < product.shape.cols; col += kTileCols, b += product.b.panel_stride) {
+      const int64_t last = std::min(kTileCols, product.shape.cols - col) - 1;
+      kTiles[(rows - 1) * kTileVectors + last / kLanes](c.floats() + row * c.stride + col, c.stride, a, b, product,
+                                                        static_cast<int>(last % kLanes) + 1);
+    }
+  }
+}
+
+}  // namespace temper::cpu

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "kernels/cpu/threads.hpp"
+#include "temper/device/backend.hpp"
+
+namespace temper::cpu {
+
+// Compiled once for each instruction set. Each copy is sealed (see mk/cpu.mk), and reached only through its entry in
+// entries.hpp.
+class CpuKernels final : public Kernels {
+ public:
+  CpuKernels(int threads, const char* instruction_set) : threads_(threads), instruction_set_(instruction_set) {}
+
+  void fill(Tensor x, float value) override;
+  void fill_uniform(Tensor x, RandomKey key, float bound) override;
+  void convert(Tensor y, ConstTensor x) override;
+  void matmul(Tensor c, ConstTensor a, ConstTensor b, const MatmulOptions& options, Tensor workspace) override;
+  void gather_rows(Tensor y, ConstTensor table, ConstTensor ids) override;
+  void scatter_add_rows(Tensor table, ConstTensor x, ConstTensor ids, ConstTensor order) override;
+  void rmsnorm(Tensor y, Tensor rstd, Tensor x, ConstTensor skip, ConstTensor weight, float eps) override;
+  void rmsnorm_backward(Tensor dx, Tensor dweight, ConstTensor dy, ConstTensor x, ConstTensor rstd, ConstTensor weight,
+                        Tensor workspace) override;
+  void rope(Tensor qkv, ConstTensor positions, ConstTensor angles, Heads heads) override;
+  void rope_backward(Tensor dqkv, const AttentionGradients& d, ConstTensor positions, ConstTensor angles,
+                     Heads heads) override;
+  void attention(Tensor out, Tensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads,
+                 Tensor workspace) override;
+  void attention_backward(const AttentionGradients& d, ConstTensor dout, ConstTensor qkv, ConstTensor out,
+                          ConstTensor lse, const Sequences& sequences, Heads heads, Tensor workspace) override;
+  void swiglu(Tensor y, ConstTensor gate_up) override;
+  void swiglu_backward(Tensor dgate_up, ConstTensor dy, ConstTensor gate_up) override;
+  void dropout(Tensor y, ConstTensor x, ConstTensor examples, ConstTensor positions, const DropoutMask& mask,
+               bool accumulate) override;
+  void cross_entropy(Tensor losses, Tensor logits, ConstTensor targets, float gradient_scale) override;
+  void add_sum(Tensor total, ConstTensor x, Summand summand, Tensor workspace) override;
+  void adamw(const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update) override;
+
+  std::vector<PathInUse> paths() const override;
+
+ private:
+  Threads threads_;
+  std::string instruction_set_;
+};
+
+}  // namespace temper::cpu

@@ -1,0 +1,120 @@
+// Each task owns a block of c. It walks the inner dimension in slices: packs that slice of b into panels that stay in
+// its L2 cache, then streams the rows of a past them. Tasks share nothing and never wait for each other, and the slices
+// depend on the inner dimension alone, so how c is cut changes no bit of it.
+#include <limits>
+
+#include "kernels/cpu/blocks.hpp"
+#include "kernels/cpu/kernels.hpp"
+#include "kernels/cpu/workspace.hpp"
+
+namespace temper::cpu {
+namespace {
+
+// op(x): a matrix as the product sees it.
+struct Operand {
+  In stored;
+  bool transpose;
+
+  Operand at(int64_t row, int64_t col) const {
+    return {transpose ? stored.at(col, row) : stored.at(row, col), transpose};
+  }
+};
+
+// The only reader of b, and so the one place that knows how weights are stored.
+Right pack_right(float* to, Operand b, int64_t depth, int64_t cols) {
+  const int64_t width = std::min(kTileCols, round_up(cols, kLanes));
+  const auto panel = [&](int64_t col) { return Out(to + col * depth, width); };
+  if (cols % kLanes != 0) clear_block(panel(cols - cols % kTileCols), {1, depth * width});
+  if (b.transpose) {
+    for (int64_t col = 0; col < cols; col += kTileCols) {
+      transpose_block(panel(col), b.stored.at(col), {std::min(kTileCols, cols - col), depth});
+    }
+  } else {
+    constexpr int64_t kRows = 8;  // few enough that memory is still read along its rows
+    for (int64_t k = 0; k < depth; k += kRows) {
+      for (int64_t col = 0; col < cols; col += kTileCols) {
+        copy_block(panel(col).at(k), b.stored.at(k, col),
+                   {std::min(kRows, depth - k), std::min(kTileCols, cols - col)});
+      }
+    }
+  }
+  return {to, width, depth * kTileCols};
+}
+
+// Rows of fp32 are read where they lie.
+Left pack_left(float* to, Operand a, int64_t rows, int64_t depth) {
+  if (!a.transpose && !a.stored.narrow) return as_stored(a.stored);
+  const Shape shape = a.transpose ? Shape{depth, rows} : Shape{rows, depth};
+  const Out copy(to, round_up(shape.cols, kLanes));
+  copy_block(copy, a.stored, shape);
+  return a.transpose ? transposed(copy) : as_stored(copy);
+}
+
+void multiply_task(Out c, Operand a, Operand b, Shape shape, int64_t depth, const MatmulOptions& options,
+                   MatmulScratch& scratch) {
+  const Out sums = c.narrow ? Out(scratch.c, kPackedCols) : c;
+  if (c.narrow && options.accumulate) copy_block(sums, c, shape);
+
+  const int64_t even_slice = round_up(ceil_div(depth, ceil_div(depth, kPackedDepth)), kLanes);
+  for (int64_t k = 0; k < depth; k += even_slice) {
+    const int64_t slice = std::min(even_slice, depth - k);
+    const Right right = pack_right(scratch.b, b.at(k, 0), slice, shape.cols);
+    for (int64_t row = 0; row < shape.rows; row += kPackedRows) {
+      const int64_t rows = std::min(kPackedRows, shape.rows - row);
+      const Left left = pack_left(scratch.a, a.at(row, k), rows, slice);
+      multiply_block(sums.at(row),
+                     {left, right, {rows, shape.cols}, slice, options.scale, options.accumulate || k > 0});
+    }
+  }
+
+  if (c.narrow) copy_block(c, sums, shape);
+}
+
+// The size of task with which the last thread finishes soonest.
+Shape choose_task_shape(Shape c, int64_t most_rows, int threads) {
+  // What fetching one more row of a or column of b costs, in elements of c.
+  constexpr int64_t kRowCost = 8;
+  constexpr int64_t kColCost = 24;
+  const int64_t fewest_cuts = ceil_div(c.rows, most_rows);
+  Shape best;
+  int64_t best_cost = std::numeric_limits<int64_t>::max();
+  for (int64_t most_cols = kPackedCols; most_cols > 0; most_cols -= kTileCols) {
+    for (int64_t cuts = fewest_cuts; cuts < fewest_cuts + threads; ++cuts) {
+      const Shape task{round_up(ceil_div(c.rows, cuts), kTileRows), std::min(most_cols, c.cols)};
+      const int64_t rounds = ceil_div(ceil_div(c.rows, task.rows) * ceil_div(c.cols, task.cols), threads);
+      const int64_t cost = rounds * (task.elements() + kRowCost * task.rows + kColCost * task.cols);
+      if (cost < best_cost) {
+        best = task;
+        best_cost = cost;
+      }
+    }
+  }
+  return best;
+}
+
+static_assert(kPackedCols % kTileCols == 0 && kPackedDepth % kLanes == 0);
+static_assert(kPackedRows % kTileRows == 0 && kPackedRows % kLanes == 0 && kStagedRows % kTileRows == 0);
+
+}  // namespace
+
+void CpuKernels::matmul(Tensor c, ConstTensor a, ConstTensor b, const MatmulOptions& options, Tensor workspace) {
+  const Operand left{a, options.transpose_a};
+  const Operand right{b, options.transpose_b};
+  const int64_t depth = options.transpose_a ? a.rows() : a.cols();
+  constexpr int64_t kWorkPerThread = 1 << 18;  // multiply-adds that are worth waking a thread for
+  const auto threads =
+      static_cast<int>(std::clamp<int64_t>(c.elements() * depth / kWorkPerThread, 1, threads_.count()));
+  const Shape most = choose_task_shape(c.shape(), c.dtype() == DType::f32 ? c.rows() : kStagedRows, threads);
+  const int64_t down = ceil_div(c.rows(), most.rows);
+
+  threads_.for_tasks(down * ceil_div(c.cols(), most.cols), [&](int64_t task, int thread) {
+    const FlushDenormals flush;
+    const int64_t row = task % down * most.rows;
+    const int64_t col = task / down * most.cols;
+    const Shape shape{std::min(most.rows, c.rows() - row), std::min(most.cols, c.cols() - col)};
+    multiply_task(Out(c).at(row, col), left.at(row, 0), right.at(0, col), shape, depth, options,
+                  workspace.as<MatmulScratch>()[thread]);
+  });
+}
+
+}  // namespace temper::cpu

@@ -1,0 +1,48 @@
+// Bound by memory.
+#include "kernels/cpu/blocks.hpp"
+#include "kernels/cpu/kernels.hpp"
+
+namespace temper::cpu {
+namespace {
+
+// Turns `count` heads of one row by their angles, times a `direction` of 1 or -1. `to` may be `from`.
+void rotate_heads(Out to, In from, int count, int64_t dim, const float* angles, float direction) {
+  const int64_t half = dim / 2;
+  for_vectors(half, [=](int64_t i, int lanes) {
+    const Vec cos = load(angles + i, lanes);
+    const Vec sin = load(angles + half + i, lanes) * direction;
+    for (int64_t col = i; col < count * dim; col += dim) {
+      const Vec a = load(from, col, lanes);
+      const Vec b = load(from, col + half, lanes);
+      store(to, col, a * cos - b * sin, lanes);
+      store(to, col + half, b * cos + a * sin, lanes);
+    }
+  });
+}
+
+const float* angles_of_row(ConstTensor angles, ConstTensor positions, int64_t row) {
+  return In(angles).at(positions.as<int32_t>()[row]).floats();
+}
+
+}  // namespace
+
+void CpuKernels::rope(Tensor qkv, ConstTensor positions, ConstTensor angles, Heads heads) {
+  threads_.for_rows(qkv.shape(), [&](int64_t row) {
+    const Out both = Out(qkv).at(row);
+    rotate_heads(both, both, heads.query + heads.key_value, heads.dim, angles_of_row(angles, positions, row), 1);
+  });
+}
+
+void CpuKernels::rope_backward(Tensor dqkv, const AttentionGradients& d, ConstTensor positions, ConstTensor angles,
+                               Heads heads) {
+  threads_.for_rows(dqkv.shape(), [&](int64_t row) {
+    const float* turn = angles_of_row(angles, positions, row);
+    const Out dq = Out(dqkv).at(row);
+    const Out dk = dq.at(0, heads.query_width());
+    rotate_heads(dq, In(d.q).at(row), heads.query, heads.dim, turn, -1);
+    rotate_heads(dk, In(d.k).at(row), heads.key_value, heads.dim, turn, -1);
+    copy_block(dk.at(0, heads.key_width()), In(d.v).at(row), {1, heads.key_width()});
+  });
+}
+
+}  // namespace temper::cpu

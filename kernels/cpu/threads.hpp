@@ -1,0 +1,54 @@
+#pragma once
+
+#include <omp.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "temper/core/numeric.hpp"
+#include "temper/core/tensor.hpp"
+
+namespace temper::cpu {
+
+// Shares out work. Any thread may take any task, so a task's result must not depend on which does, or when.
+class Threads {
+ public:
+  // Enough elements for a task to outweigh the cost of handing it out.
+  static constexpr int64_t kGrain = 16384;
+
+  explicit Threads(int count) : count_(count) {}
+
+  int count() const { return count_; }
+
+  // task(index, thread), started in order of index.
+  template <class Task>
+  void for_tasks(int64_t tasks, Task task) const {
+#pragma omp parallel for schedule(dynamic) num_threads(count_) if (tasks > 1)
+    for (int64_t i = 0; i < tasks; ++i) task(i, omp_get_thread_num());
+  }
+
+  // body(row)
+  template <class Body>
+  void for_rows(Shape shape, Body body) const {
+    // Long runs of rows suit the prefetchers; several for each thread even out the load.
+    const int64_t run = std::max(ceil_div(kGrain, shape.cols), shape.rows / (int64_t{8} * count_));
+    for_tasks(ceil_div(shape.rows, run), [&](int64_t task, int /*thread*/) {
+      for (int64_t row = task * run; row < std::min(shape.rows, (task + 1) * run); ++row) body(row);
+    });
+  }
+
+  // body(row, first column, columns), for work on single elements, whose tensor may be one long row.
+  template <class Body>
+  void for_spans(Shape shape, Body body) const {
+    const int64_t spans = ceil_div(shape.cols, kGrain);
+    for_rows({shape.rows * spans, std::min(shape.cols, kGrain)}, [&](int64_t span) {
+      const int64_t first = span % spans * kGrain;
+      body(span / spans, first, std::min(kGrain, shape.cols - first));
+    });
+  }
+
+ private:
+  int count_;
+};
+
+}  // namespace temper::cpu
