@@ -72,6 +72,98 @@ class TokensFormat : public RowFormat {
   int64_t vocabulary_;
 };
 
+// The part that text formats share: one text becomes the tokenizer's usual BOS, its tokens and EOS.
+class TextEncoder {
+ public:
+  explicit TextEncoder(const DatasetOptions& options)
+      : tokenizer_(options.tokenizer()), vocabulary_(options.vocabulary) {
+    const std::optional<int32_t> eos = tokenizer_.eos_id();
+    if (!eos) throw InputError("the tokenizer has no token to end a text: set eos_token in its tokenizer_config.json");
+    eos_id_ = *eos;
+  }
+
+  // Tokens wholly inside the text's first `prompt_bytes` are not learnt.
+  Example encode(const Row& row, std::string_view text, size_t prompt_bytes) const {
+    std::vector<Token> tokens = tokenizer_.encode(text, /*add_special_tokens=*/true);
+    // The post-processor's tokens are the empty ones. The text may spell out the same BOS or EOS itself.
+    const auto is_added = [](const Token& token) { return token.begin == token.end; };
+    if (tokens.size() > 1 && is_added(tokens[0]) && tokens[1].id == tokens[0].id) tokens.erase(tokens.begin());
+    if (!tokens.empty() && is_added(tokens.back()) && tokens.back().id == eos_id_) tokens.pop_back();
+    if (tokens.empty() || tokens.back().id != eos_id_) tokens.push_back({eos_id_, UINT32_MAX, UINT32_MAX});
+
+    Example example;
+    for (const Token& token : tokens) {
+      if (token.id >= vocabulary_) {
+        row.reject("the tokenizer gives id {} for {}, outside the model's vocabulary (0 to {})", token.id,
+                   quote(tokenizer_.token_text(token.id)), vocabulary_ - 1);
+      }
+      example.ids.push_back(token.id);
+      example.labels.push_back(prompt_bytes > 0 && token.end <= prompt_bytes ? kNoLabel : token.id);
+    }
+    return example;
+  }
+
+ private:
+  const Tokenizer& tokenizer_;
+  int64_t vocabulary_;
+  int32_t eos_id_;
+};
+
+class TextFormat : public RowFormat {
+ public:
+  explicit TextFormat(const DatasetOptions& options) : encoder_(options) {}
+
+  std::span<const std::string_view> fields() const override { return kFields; }
+  std::string_view why_no_targets() const override { return "the text is empty, or gives a single token"; }
+
+  Example encode(const Row& row) const override {
+    const std::string& text = row.text("text");
+    return text.empty() ? Example() : encoder_.encode(row, text, 0);
+  }
+
+ private:
+  static constexpr std::array<std::string_view, 1> kFields{"text"};
+
+  TextEncoder encoder_;
+};
+
+class AlpacaFormat : public RowFormat {
+ public:
+  explicit AlpacaFormat(const DatasetOptions& options)
+      : encoder_(options), train_on_input_(options.config.train_on_input) {}
+
+  std::span<const std::string_view> fields() const override { return kFields; }
+  std::string_view why_no_targets() const override { return "the tokenizer gives no tokens"; }
+
+  Example encode(const Row& row) const override {
+    const std::string& instruction = row.text("instruction");
+    const std::string prompt = make_prompt(instruction, row.text_or_empty("input"));
+    return encoder_.encode(row, prompt + row.text("output"), train_on_input_ ? 0 : prompt.size());
+  }
+
+ private:
+  static constexpr std::array<std::string_view, 3> kFields{"instruction", "input", "output"};
+
+  // The wording is Stanford Alpaca's (Taori et al., 2023; Apache-2.0), with the final newline that torchtune adds.
+  static std::string make_prompt(std::string_view instruction, std::string_view input) {
+    if (input.empty()) {
+      return fmt::format(
+          "Below is an instruction that describes a task. Write a response that appropriately completes the "
+          "request.\n\n"
+          "### Instruction:\n{}\n\n### Response:\n",
+          instruction);
+    }
+    return fmt::format(
+        "Below is an instruction that describes a task, paired with an input that provides further context. "
+        "Write a response that appropriately completes the request.\n\n"
+        "### Instruction:\n{}\n\n### Input:\n{}\n\n### Response:\n",
+        instruction, input);
+  }
+
+  TextEncoder encoder_;
+  bool train_on_input_;
+};
+
 }  // namespace
 
 DatasetFormat detect_format(const Row& row) {
@@ -105,7 +197,9 @@ DatasetFormat detect_format(const Row& row) {
 }
 
 std::unique_ptr<RowFormat> make_row_format(DatasetFormat format, const DatasetOptions& options) {
-  if (format != DatasetFormat::tokens) throw InputError("dataset.format: only tokens and synthetic can be read");
+  if (format == DatasetFormat::alpaca) return std::make_unique<AlpacaFormat>(options);
+  if (format == DatasetFormat::text) return std::make_unique<TextFormat>(options);
+  require(format == DatasetFormat::tokens, "format {} does not read rows", static_cast<int>(format));
   return std::make_unique<TokensFormat>(options.vocabulary);
 }
 

@@ -1,0 +1,224 @@
+#include "src/data/bpe.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <queue>
+#include <utility>
+
+#include "temper/core/text.hpp"
+
+namespace temper {
+namespace {
+
+uint64_t pair_key(int32_t left, int32_t right) {
+  return static_cast<uint64_t>(left) << 32 | static_cast<uint32_t>(right);
+}
+
+uint64_t next_bpe_serial() {
+  static std::atomic<uint64_t> count = 0;
+  return ++count;
+}
+
+// Older files write "a b", newer ones ["a", "b"].
+std::optional<std::pair<std::string_view, std::string_view>> merge_parts(const Json& merge) {
+  const auto text = [](const Json& value) { return std::string_view(value.get_ref<const std::string&>()); };
+  if (merge.is_array() && merge.size() == 2 && merge[0].is_string() && merge[1].is_string()) {
+    return std::pair(text(merge[0]), text(merge[1]));
+  }
+  if (!merge.is_string() || std::ranges::count(text(merge), ' ') != 1) return std::nullopt;
+  const size_t space = text(merge).find(' ');
+  return std::pair(text(merge).substr(0, space), text(merge).substr(space + 1));
+}
+
+struct WordCache {
+  struct Hash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+
+  static constexpr size_t kMostWords = 1 << 15;
+  static constexpr size_t kLongestWord = 64;
+
+  uint64_t owner = 0;
+  std::unordered_map<std::string, std::vector<Token>, Hash, std::equal_to<>> words;
+};
+
+}  // namespace
+
+Bpe::Bpe(const Setting& model)
+    : fuse_unknown_(model["fuse_unk"].flag_or(false)),
+      ignore_merges_(model["ignore_merges"].flag_or(false)),
+      serial_(next_bpe_serial()) {
+  if (model["type"].text_or("BPE") != "BPE") model["type"].unsupported("BPE");
+  if (const Setting dropout = model["dropout"]; dropout && dropout.json() != 0) dropout.unsupported("null");
+  for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
+    if (!model[affix].text_or("").empty()) model[affix].unsupported("null");
+  }
+  read_vocabulary(model["vocab"]);
+  if (const Setting unknown = model["unk_token"]) {
+    unknown_id_ = find(unknown.text()).value_or(kNone);
+    if (unknown_id_ == kNone) unknown.reject("it is not in the vocabulary");
+  }
+  byte_ids_.fill(kNone);
+  if (model["byte_fallback"].flag_or(false)) {
+    for (int byte = 0; byte < 256; ++byte) byte_ids_[byte] = find(fmt::format("<0x{:02X}>", byte)).value_or(kNone);
+  }
+  // With a token for every byte, no character is dropped or fused, so only a merge can join two words.
+  words_merge_alone_ = !ignore_merges_ && find(kSpaceMark) && std::ranges::count(byte_ids_, kNone) == 0;
+  read_merges(model["merges"]);
+}
+
+void Bpe::read_vocabulary(const Setting& vocabulary) {
+  if (!vocabulary.json().is_object()) vocabulary.reject("it must map tokens to ids");
+  for (const auto& [token, value] : vocabulary.json().get_ref<const Json::object_t&>()) {
+    const size_t id = is_token_id(value) ? value.get<int32_t>() : vocabulary[token].token_id();
+    if (id >= tokens_.size()) tokens_.resize(id + 1);
+    if (!tokens_[id].empty()) vocabulary[token].reject(fmt::format("{} has that id too", quote(tokens_[id])));
+    tokens_[id] = token;
+  }
+  ids_.reserve(tokens_.size());
+  for (size_t id = 0; id < tokens_.size(); ++id) {
+    if (!tokens_[id].empty()) ids_.emplace(tokens_[id], id);
+  }
+}
+
+void Bpe::read_merges(const Setting& merges) {
+  if (!merges.json().is_array()) merges.reject("it must be a list");
+  merges_.reserve(merges.json().size());
+  std::string joined;
+  int32_t rank = 0;
+  for (const Json& merge : merges.json()) {
+    const auto parts = merge_parts(merge);
+    if (!parts) merges.items()[rank].reject("it must be two tokens");
+    const auto id_of = [&](std::string_view token) {
+      const std::optional<int32_t> id = find(token);
+      if (!id) merges.items()[rank].reject(fmt::format("{} is not in the vocabulary", quote(token)));
+      return *id;
+    };
+    const auto [left, right] = *parts;
+    const int32_t left_id = id_of(left);
+    const int32_t right_id = id_of(right);
+    merges_[pair_key(left_id, right_id)] = {rank, id_of(joined.assign(left).append(right))};
+    if (right.starts_with(kSpaceMark) && !left.ends_with(kSpaceMark)) words_merge_alone_ = false;
+    ++rank;
+  }
+}
+
+std::optional<int32_t> Bpe::find(std::string_view token) const {
+  const auto found = ids_.find(token);
+  return found != ids_.end() ? std::optional(found->second) : std::nullopt;
+}
+
+std::string_view Bpe::token(int32_t id) const {
+  return id >= 0 && id < std::ssize(tokens_) ? std::string_view(tokens_[id]) : std::string_view();
+}
+
+std::optional<char> Bpe::fallback_byte(int32_t id) const {
+  const auto* found = std::ranges::find(byte_ids_, id);
+  if (id == kNone || found == byte_ids_.end()) return std::nullopt;
+  return static_cast<char>(found - byte_ids_.begin());
+}
+
+void Bpe::encode(Piece piece, std::vector<Token>& out) const {
+  for (size_t begin = 0, end = 0; begin < piece.text.size(); begin = end) {
+    end = word_end(piece.text, begin);
+    for (const Token& token : cached_tokens(piece.text.substr(begin, end - begin))) {
+      const ByteRange origin = piece.origin(begin + token.begin, begin + token.end);
+      out.push_back({token.id, origin.begin, origin.end});
+    }
+  }
+}
+
+// Llama 2's pieces are whole texts. Taking them a word at a time gives the same tokens, and lets the cache work.
+size_t Bpe::word_end(std::string_view text, size_t begin) const {
+  if (!words_merge_alone_) return text.size();
+  while (text.substr(begin).starts_with(kSpaceMark)) begin += kSpaceMark.size();
+  return std::min(text.find(kSpaceMark, begin), text.size());
+}
+
+// The result is valid until this thread's next call.
+const std::vector<Token>& Bpe::cached_tokens(std::string_view word) const {
+  thread_local WordCache cache;
+  thread_local std::vector<Token> tokens;
+  if (cache.owner != serial_ || cache.words.size() == WordCache::kMostWords) cache = {.owner = serial_};
+  if (const auto found = cache.words.find(word); found != cache.words.end()) return found->second;
+
+  if (const std::optional<int32_t> whole = ignore_merges_ ? find(word) : std::nullopt) {
+    tokens = {{*whole, 0, static_cast<uint32_t>(word.size())}};
+  } else {
+    tokens = characters(word);
+    merge(tokens);
+  }
+  if (word.size() <= WordCache::kLongestWord) cache.words.emplace(word, tokens);
+  return tokens;
+}
+
+// A character with no token becomes its bytes' tokens, else the unknown token, else nothing.
+std::vector<Token> Bpe::characters(std::string_view word) const {
+  const auto byte_id = [&](char byte) { return byte_ids_[static_cast<uint8_t>(byte)]; };
+  std::vector<Token> tokens;
+  tokens.reserve(word.size());
+  bool after_unknown = false;
+  for (uint32_t begin = 0, end = 0; begin < word.size(); begin = end) {
+    const std::string_view character = word.substr(begin, character_length(word[begin]));
+    end = begin + character.size();
+    const bool fuse = std::exchange(after_unknown, false) && fuse_unknown_;
+    if (const std::optional<int32_t> id = find(character)) {
+      tokens.push_back({*id, begin, end});
+    } else if (std::ranges::count(character, kNone, byte_id) == 0) {
+      for (uint32_t at = begin; at < end; ++at) tokens.push_back({byte_id(word[at]), at, at + 1});
+    } else if (unknown_id_ != kNone) {
+      if (!fuse) tokens.push_back({unknown_id_, begin, end});
+      tokens.back().end = end;
+      after_unknown = true;
+    }
+  }
+  return tokens;
+}
+
+// Joins neighbours, the lowest rank first and the leftmost on ties, in O(n log n): the tokens form a linked list,
+// and a heap holds each pair that could merge. A pair that has changed since it was pushed is skipped.
+void Bpe::merge(std::vector<Token>& tokens) const {
+  struct Links {
+    int32_t previous;
+    int32_t next;
+  };
+  struct Candidate {
+    Merge merge;
+    int32_t left;
+    int32_t left_id;
+    int32_t right_id;
+    bool operator<(const Candidate& other) const {
+      return std::pair(merge.rank, left) > std::pair(other.merge.rank, other.left);
+    }
+  };
+  const auto count = static_cast<int32_t>(tokens.size());
+  std::vector<Links> links(count);
+  std::priority_queue<Candidate> candidates;
+  const auto consider = [&](int32_t left) {
+    if (left < 0 || links[left].next == count) return;
+    const int32_t left_id = tokens[left].id;
+    const int32_t right_id = tokens[links[left].next].id;
+    const auto found = merges_.find(pair_key(left_id, right_id));
+    if (found != merges_.end()) candidates.push({found->second, left, left_id, right_id});
+  };
+  for (int32_t i = 0; i < count; ++i) {
+    links[i] = {i - 1, i + 1};
+    consider(i);
+  }
+  while (!candidates.empty()) {
+    const Candidate best = candidates.top();
+    candidates.pop();
+    const int32_t left = best.left;
+    const int32_t right = links[left].next;
+    if (tokens[left].id != best.left_id || right == count || tokens[right].id != best.right_id) continue;
+    tokens[left] = {best.merge.result, tokens[left].begin, tokens[right].end};
+    tokens[right].id = kNone;
+    links[left].next = links[right].next;
+    if (links[left].next != count) links[links[left].next].previous = left;
+    consider(links[left].previous);
+    consider(left);
+  }
+  std::erase_if(tokens, [](const Token& token) { return token.id == kNone; });
+}
+
+}  // namespace temper

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "src/data/pieces.hpp"
+#include "src/data/setting.hpp"
+#include "temper/data/tokenizer.hpp"
+
+namespace temper {
+
+// Byte-pair encoding: tokenizer.json's "model". Threads may share one.
+class Bpe {
+ public:
+  explicit Bpe(const Setting& model);
+  Bpe(const Bpe&) = delete;
+  Bpe& operator=(const Bpe&) = delete;
+  ~Bpe() = default;
+
+  // Appends the tokens of one piece from the pre-tokenizer.
+  void encode(Piece piece, std::vector<Token>& out) const;
+
+  int32_t size() const { return static_cast<int32_t>(ids_.size()); }
+  std::optional<int32_t> find(std::string_view token) const;
+  std::string_view token(int32_t id) const;  // empty if there is none
+  std::optional<char> fallback_byte(int32_t id) const;
+
+ private:
+  static constexpr int32_t kNone = -1;
+
+  struct Merge {
+    int32_t rank;
+    int32_t result;
+  };
+
+  void read_vocabulary(const Setting& vocabulary);
+  void read_merges(const Setting& merges);
+
+  // Tokens in these count bytes from the start of `word`.
+  const std::vector<Token>& cached_tokens(std::string_view word) const;
+  std::vector<Token> characters(std::string_view word) const;
+  void merge(std::vector<Token>& tokens) const;
+
+  size_t word_end(std::string_view text, size_t begin) const;
+
+  std::vector<std::string> tokens_;                    // by id
+  std::unordered_map<std::string_view, int32_t> ids_;  // keys are in tokens_
+  std::unordered_map<uint64_t, Merge> merges_;         // by the pair of ids
+  std::array<int32_t, 256> byte_ids_{};                // of <0xHH>; kNone without byte fallback
+  int32_t unknown_id_ = kNone;
+  bool fuse_unknown_;
+  bool ignore_merges_;
+  bool words_merge_alone_ = false;  // no merge joins a space mark to the word before it
+  uint64_t serial_;                 // tells a thread's cache whose words it holds
+};
+
+}  // namespace temper

@@ -1,0 +1,223 @@
+#include "src/data/stages.hpp"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "src/data/regex.hpp"
+
+namespace temper {
+namespace {
+
+int32_t first_code_point(std::string_view text) {
+  int32_t code = 0;
+  utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &code);
+  return code;
+}
+
+// Only marks, and Hangul's vowels and final consonants, compose with or move past what comes before them.
+bool joins_previous(int32_t code) {
+  const utf8proc_category_t category = utf8proc_category(code);
+  return category == UTF8PROC_CATEGORY_MN || category == UTF8PROC_CATEGORY_MC || category == UTF8PROC_CATEGORY_ME ||
+         (code >= 0x1161 && code <= 0x1175) || (code >= 0x11a8 && code <= 0x11c2);
+}
+
+std::string compose(std::string_view text) {
+  uint8_t* composed = nullptr;
+  const auto length = utf8proc_map(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &composed,
+                                   static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE));
+  const std::unique_ptr<uint8_t, decltype(&std::free)> owner(composed, std::free);
+  require(length >= 0, "NFC failed: {}", length < 0 ? utf8proc_errmsg(length) : "");
+  return {composed, composed + length};
+}
+
+// A character and its marks at a time, so that each result has a known origin.
+void nfc_stage(Piece in, Pieces& out) {
+  for (size_t begin = 0, end = 0; begin < in.text.size(); begin = end) {
+    do {
+      end += character_length(in.text[end]);
+    } while (end < in.text.size() && joins_previous(first_code_point(in.text.substr(end))));
+    const std::string_view cluster = in.text.substr(begin, end - begin);
+    out.append(cluster.size() == 1 ? cluster : compose(cluster), in.origin(begin, end));
+  }
+}
+
+Stage replace_stage(std::string pattern, std::string content) {
+  return [pattern = std::move(pattern), content = std::move(content)](Piece in, Pieces& out) {
+    size_t done = 0;
+    for (size_t at = 0; (at = in.text.find(pattern, done)) != std::string_view::npos; done = at + pattern.size()) {
+      out.append(in.slice(done, at));
+      out.append(content, in.origin(at, at + pattern.size()));
+    }
+    out.append(in.slice(done, in.text.size()));
+  };
+}
+
+enum class PrefixWhen : uint8_t { always, missing, missing_at_text_start };
+
+// The prefix counts as part of the first character.
+Stage prefix_stage(std::string prefix, PrefixWhen when) {
+  return [prefix = std::move(prefix), when](Piece in, Pieces& out) {
+    const bool wanted = when == PrefixWhen::always ||
+                        (!in.text.starts_with(prefix) && (when == PrefixWhen::missing || in.origins[0].begin == 0));
+    if (wanted) out.append(prefix, in.origins[0]);
+    out.append(in);
+  };
+}
+
+// Each match, and each stretch between matches, becomes a piece.
+Stage isolate_stage(Regex regex) {
+  return [regex = std::move(regex)](Piece in, Pieces& out) {
+    size_t done = 0;
+    while (const std::optional<ByteRange> match = regex.find(in.text, done)) {
+      out.append(in.slice(done, match->begin));
+      out.close();
+      out.append(in.slice(match->begin, match->end));
+      out.close();
+      done = match->end;
+    }
+    out.append(in.slice(done, in.text.size()));
+  };
+}
+
+// A visible character for each byte: Latin-1's own where it has one, else the next from U+0100.
+const std::array<std::string, 256>& byte_level_alphabet() {
+  static const std::array<std::string, 256> kAlphabet = [] {
+    std::array<std::string, 256> alphabet;
+    int32_t next_spare = 256;
+    for (int32_t byte = 0; byte < 256; ++byte) {
+      const bool visible = (byte > ' ' && byte <= '~') || (byte > 0xa0 && byte != 0xad);
+      std::array<uint8_t, 4> encoded{};
+      const auto length = utf8proc_encode_char(visible ? byte : next_spare++, encoded.data());
+      alphabet[byte].assign(encoded.begin(), encoded.begin() + length);
+    }
+    return alphabet;
+  }();
+  return kAlphabet;
+}
+
+void byte_level_stage(Piece in, Pieces& out) {
+  const std::array<std::string, 256>& alphabet = byte_level_alphabet();
+  for (size_t i = 0; i < in.text.size(); ++i) out.append(alphabet[static_cast<uint8_t>(in.text[i])], in.origins[i]);
+}
+
+void add_byte_level(const Setting& step, std::vector<Stage>& stages) {
+  constexpr std::string_view kGpt2Words =
+      R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+  if (step["add_prefix_space"].flag_or(true)) stages.push_back(prefix_stage(" ", PrefixWhen::missing));
+  if (step["use_regex"].flag_or(true)) stages.push_back(isolate_stage(Regex(kGpt2Words)));
+  stages.emplace_back(byte_level_stage);
+}
+
+void add_metaspace(const Setting& step, std::vector<Stage>& stages) {
+  const std::string mark(kSpaceMark);
+  if (step["replacement"].text() != mark) step["replacement"].unsupported(mark);
+  stages.push_back(replace_stage(" ", mark));
+  const std::string scheme =
+      step["add_prefix_space"].flag_or(true) ? step["prepend_scheme"].text_or("always") : "never";
+  if (scheme == "always" || scheme == "first") {
+    stages.push_back(prefix_stage(mark, scheme == "first" ? PrefixWhen::missing_at_text_start : PrefixWhen::missing));
+  } else if (scheme != "never") {
+    step["prepend_scheme"].unsupported("first, always and never");
+  }
+  if (step["split"].flag_or(true)) stages.push_back(isolate_stage(Regex(fmt::format("{0}[^{0}]*", mark))));
+}
+
+Stage split_stage(const Setting& step) {
+  if (step["behavior"].text() != "Isolated") step["behavior"].unsupported("Isolated");
+  if (step["invert"].flag_or(false)) step["invert"].unsupported("false");
+  const Setting pattern = step["pattern"]["Regex"];
+  if (!pattern) step["pattern"].unsupported("a Regex");
+  try {
+    return isolate_stage(Regex(pattern.text()));
+  } catch (const std::invalid_argument& error) {
+    pattern.reject(error.what());
+  }
+}
+
+}  // namespace
+
+std::vector<Setting> flatten_sequence(const Setting& entry, const std::string& list_name) {
+  if (!entry) return {};
+  if (entry["type"].text() != "Sequence") return {entry};
+  std::vector<Setting> steps;
+  for (const Setting& item : entry[list_name].items()) {
+    for (Setting& step : flatten_sequence(item, list_name)) steps.push_back(std::move(step));
+  }
+  return steps;
+}
+
+std::vector<Stage> make_normalizer(const Setting& normalizer) {
+  std::vector<Stage> stages;
+  for (const Setting& step : flatten_sequence(normalizer, "normalizers")) {
+    const std::string type = step["type"].text();
+    if (type == "NFC") {
+      stages.emplace_back(nfc_stage);
+    } else if (type == "Prepend") {
+      stages.push_back(prefix_stage(step["prepend"].text(), PrefixWhen::always));
+    } else if (type == "Replace") {
+      const std::string pattern = step["pattern"]["String"].text_or("");
+      if (pattern.empty()) step["pattern"].unsupported("a String that is not empty");
+      stages.push_back(replace_stage(pattern, step["content"].text()));
+    } else {
+      step["type"].unsupported("NFC, Prepend and Replace");
+    }
+  }
+  return stages;
+}
+
+std::vector<Stage> make_pre_tokenizer(const Setting& pre_tokenizer) {
+  std::vector<Stage> stages;
+  for (const Setting& step : flatten_sequence(pre_tokenizer, "pretokenizers")) {
+    const std::string type = step["type"].text();
+    if (type == "ByteLevel") {
+      add_byte_level(step, stages);
+    } else if (type == "Metaspace") {
+      add_metaspace(step, stages);
+    } else if (type == "Split") {
+      stages.push_back(split_stage(step));
+    } else if (type == "Digits") {
+      stages.push_back(isolate_stage(Regex(step["individual_digits"].flag_or(false) ? R"(\p{N})" : R"(\p{N}+)")));
+    } else {
+      step["type"].unsupported("ByteLevel, Digits, Metaspace and Split");
+    }
+  }
+  return stages;
+}
+
+Pieces run_stages(std::span<const Stage> stages, Piece piece) {
+  Pieces pieces;
+  pieces.append(piece);
+  pieces.close();
+  for (const Stage& stage : stages) {
+    Pieces next;
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      stage(pieces[i], next);
+      next.close();
+    }
+    pieces = std::move(next);
+  }
+  return pieces;
+}
+
+bool is_byte_level(const Setting& pre_tokenizer) {
+  return std::ranges::any_of(flatten_sequence(pre_tokenizer, "pretokenizers"),
+                             [](const Setting& step) { return step["type"].text() == "ByteLevel"; });
+}
+
+std::string from_byte_level(std::string_view token) {
+  const std::array<std::string, 256>& alphabet = byte_level_alphabet();
+  std::string bytes;
+  while (!token.empty()) {
+    const std::string_view character = token.substr(0, character_length(token[0]));
+    const auto* found = std::ranges::find(alphabet, character);
+    bytes +=
+        found != alphabet.end() ? std::string(1, static_cast<char>(found - alphabet.begin())) : std::string(character);
+    token.remove_prefix(character.size());
+  }
+  return bytes;
+}
+
+}  // namespace temper

@@ -1,0 +1,161 @@
+#include "src/data/tokenizer_files.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <map>
+
+#include "src/data/stages.hpp"
+
+namespace temper {
+namespace {
+
+// What a tokenizer class puts in place of the file's entries, and its special tokens unless the config names others.
+constexpr std::string_view kTokenizerClasses = R"json({
+  "LlamaTokenizer": {
+    "normalizer": null,
+    "pre_tokenizer": {"type": "Metaspace", "replacement": "\u2581", "split": false},
+    "byte_fallback": true,
+    "special": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+  },
+  "GPT2Tokenizer": {
+    "normalizer": null,
+    "pre_tokenizer": {"type": "ByteLevel"},
+    "byte_fallback": false,
+    "special": {"bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>", "unk_token": "<|endoftext|>"}
+  }
+})json";
+
+// A string, or an object with flags.
+AddedToken read_added_token(const Setting& entry, bool special) {
+  if (entry.json().is_string()) return {.content = entry.text()};
+  return {.content = entry["content"].text(),
+          .normalized = entry["normalized"].flag_or(!entry["special"].flag_or(special)),
+          .lstrip = entry["lstrip"].flag_or(false),
+          .rstrip = entry["rstrip"].flag_or(false),
+          .single_word = entry["single_word"].flag_or(false)};
+}
+
+std::vector<Setting> in_id_order(const Setting& tokens_by_id) {
+  std::map<int32_t, Setting> sorted;
+  for (const std::string& name : tokens_by_id.names()) {
+    int32_t id = 0;
+    const auto [end, error] = std::from_chars(name.data(), name.data() + name.size(), id);
+    if (error != std::errc() || end != name.data() + name.size()) tokens_by_id[name].reject("its key must be an id");
+    sorted.emplace(id, tokens_by_id[name]);
+  }
+  std::vector<Setting> tokens;
+  tokens.reserve(sorted.size());
+  for (const auto& [id, token] : sorted) tokens.push_back(token);
+  return tokens;
+}
+
+}  // namespace
+
+TokenizerFiles::JsonFile TokenizerFiles::read(Repository& model, const std::string& file) {
+  const std::optional<fs::path> path = model.find(file);
+  if (!path) return {};
+  JsonFile result{.json = read_json_file(*path), .name = path->string()};
+  if (!result.json.is_object()) result.root().reject("it must be an object");
+  return result;
+}
+
+TokenizerFiles::TokenizerFiles(Repository& model) : tokenizer_(read(model, "tokenizer.json")) {
+  if (tokenizer_.json.is_null()) {
+    throw InputError(
+        "{0} has no tokenizer.json. Copy it from the model that this one was made from. If there is a tokenizer.model "
+        "or "
+        "vocab.json, this writes one: python -c \"from transformers import AutoTokenizer as T; "
+        "T.from_pretrained('{0}').save_pretrained('{0}')\"",
+        model.name());
+  }
+  config_ = read(model, "tokenizer_config.json");
+  model_config_ = read(model, "config.json");
+  if (!config_.root()["added_tokens_decoder"]) special_tokens_map_ = read(model, "special_tokens_map.json");
+  if (const Setting split = config_.root()["split_special_tokens"]; split.flag_or(false)) split.unsupported("false");
+  apply_class();
+}
+
+void TokenizerFiles::apply_class() {
+  const Setting config = config_.root();
+  const Setting declared =
+      config["tokenizer_class"] ? config["tokenizer_class"] : model_config_.root()["tokenizer_class"];
+  std::string name = declared.text_or("TokenizersBackend");
+  if (name.ends_with("Fast")) name.resize(name.size() - 4);
+  const std::string model_type = model_config_.root()["model_type"].text_or("");
+  // transformers overrules the class for Mistral's models, and where a byte-level file is declared to be Llama 2's.
+  if (name == "TokenizersBackend" || name == "PreTrainedTokenizer" || model_type == "mistral" ||
+      model_type == "mixtral" || (name == "LlamaTokenizer" && is_byte_level(pipeline()["pre_tokenizer"]))) {
+    return;
+  }
+  Json recipe = std::move(parse_json(kTokenizerClasses, "tokenizer classes")[name]);
+  if (recipe.is_null())
+    declared.unsupported("LlamaTokenizer, GPT2Tokenizer, PreTrainedTokenizerFast and TokenizersBackend");
+
+  if (name == "LlamaTokenizer") {
+    const char* scheme = config["legacy"].flag_or(false) ? "always" : "first";
+    recipe["pre_tokenizer"]["prepend_scheme"] = config["add_prefix_space"].flag_or(true) ? scheme : "never";
+  } else {
+    recipe["pre_tokenizer"]["add_prefix_space"] = config["add_prefix_space"].flag_or(false);
+  }
+  if (pipeline()["model"]["type"].text_or("BPE") != "BPE") pipeline()["model"]["type"].unsupported("BPE");
+  Json& file = tokenizer_.json;
+  Json bpe;
+  bpe["vocab"] = std::move(file["model"]["vocab"]);
+  bpe["merges"] = std::move(file["model"]["merges"]);
+  bpe["byte_fallback"] = std::move(recipe["byte_fallback"]);
+  file["model"] = std::move(bpe);
+  file["normalizer"] = std::move(recipe["normalizer"]);
+  file["pre_tokenizer"] = std::move(recipe["pre_tokenizer"]);
+  class_defaults_ = std::move(recipe["special"]);
+}
+
+Setting TokenizerFiles::special(const std::string& key) const {
+  if (special_tokens_map_.json.contains(key)) return special_tokens_map_.root()[key];
+  if (config_.json.contains(key)) return config_.root()[key];
+  return Setting(class_defaults_, config_.name)[key];
+}
+
+std::vector<AddedToken> TokenizerFiles::added_tokens() const {
+  std::vector<AddedToken> tokens;
+  std::map<std::string, size_t> places;
+  const auto add = [&](const Setting& entry, bool named_special) {
+    AddedToken token = read_added_token(entry, named_special);
+    if (token.content.empty()) return;
+    const auto [place, is_new] = places.try_emplace(token.content, tokens.size());
+    if (is_new) {
+      tokens.push_back(std::move(token));
+    } else if (!named_special) {
+      tokens[place->second] = std::move(token);
+    }
+  };
+
+  const Setting in_config = config_.root()["added_tokens_decoder"];
+  if (!in_config || class_defaults_.is_null()) {
+    for (const Setting& entry : pipeline()["added_tokens"].items()) add(entry, false);
+  }
+  for (const Setting& entry : in_id_order(in_config)) add(entry, false);
+  for (const char* key : {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
+    if (const Setting entry = special(key)) add(entry, true);
+  }
+  for (const char* key : {"extra_special_tokens", "additional_special_tokens"}) {
+    const Setting extra = special(key);
+    if (extra.json().is_object()) {
+      for (const std::string& name : extra.names()) add(extra[name], true);
+    } else {
+      for (const Setting& entry : extra.items()) add(entry, true);
+    }
+  }
+  return tokens;
+}
+
+std::optional<std::string> TokenizerFiles::eos_token() const {
+  const Setting entry = special("eos_token");
+  return entry ? std::optional(read_added_token(entry, true).content) : std::nullopt;
+}
+
+std::optional<int32_t> TokenizerFiles::model_eos_id() const {
+  const Setting id = model_config_.root()["eos_token_id"];
+  return is_token_id(id.json()) ? std::optional(id.token_id()) : std::nullopt;
+}
+
+}  // namespace temper

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "src/data/added_tokens.hpp"
+#include "src/data/setting.hpp"
+#include "temper/formats/repository.hpp"
+
+namespace temper {
+
+// A model's tokenizer as AutoTokenizer in transformers 5 puts it together. That is not always what tokenizer.json
+// says: some values of tokenizer_class keep only its vocabulary, merges and post-processor.
+class TokenizerFiles {
+ public:
+  explicit TokenizerFiles(Repository& model);
+
+  // tokenizer.json, with what the class replaces replaced.
+  Setting pipeline() const { return tokenizer_.root(); }
+
+  // In the order in which those outside the vocabulary get their ids, which are not yet set.
+  std::vector<AddedToken> added_tokens() const;
+
+  std::optional<std::string> eos_token() const;
+  // What config.json says, if it names just one.
+  std::optional<int32_t> model_eos_id() const;
+
+ private:
+  struct JsonFile {
+    Json json;  // null if there is no such file
+    std::string name;
+
+    Setting root() const { return {json, name}; }
+  };
+
+  static JsonFile read(Repository& model, const std::string& file);
+  void apply_class();
+  Setting special(const std::string& key) const;
+
+  JsonFile tokenizer_;
+  JsonFile config_;
+  JsonFile special_tokens_map_;
+  JsonFile model_config_;
+  Json class_defaults_;  // special tokens; null if the class takes tokenizer.json as it is
+};
+
+}  // namespace temper
