@@ -1,0 +1,84 @@
+"""Rewrites test/golden: tiny jobs with the reference's results, which test/e2e/golden_test.cpp holds Temper to."""
+
+import argparse
+import json
+import os
+import shutil
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from . import trainer
+from .job import ROOT, Job, Row, write_rows
+from .samples import TINY_MODELS, Lora, chain_rows, write_adapter, write_model
+
+GOLDEN = Path("test/golden")  # the configs name their files from the project's root, where tests run
+SIZE_LIMIT = 600_000
+
+
+def write_case(name: str, job: Job, rows: list[Row], lora: Lora | None = None) -> None:
+    folder = GOLDEN / "cases" / name
+    folder.mkdir(parents=True)
+    if lora:
+        job = replace(job, adapter=write_adapter(folder / "adapter", job.model, lora))
+    trained = trainer.train(job, rows)
+    (folder / "job.toml").write_text(job.as_toml())
+    steps = ({"loss": s.loss, "grad_norm": s.grad_norm, "lr": s.lr, "tokens": s.tokens} for s in trained.steps)
+    (folder / "steps.json").write_text("[\n" + ",\n".join(map(json.dumps, steps)) + "\n]\n")
+    # fp16 halves the files, and is off by 0.05% at most.
+    updates = trainer.updates(trained.start, trainer.trained_tensors(trained.model))
+    save_file({key: update.half() for key, update in updates.items()}, folder / "updates.safetensors")
+    clipped = sum(0 < job.clip < step.grad_norm for step in trained.steps)
+    print(f"{name}: {len(trained.steps)} steps, {clipped} clipped")
+
+
+def write_cases() -> None:
+    models = {name: write_model(GOLDEN / "models" / name, shape) for name, shape in TINY_MODELS.items()}
+    rows = chain_rows(count=14, vocabulary=64, shortest=3, longest=90)
+    data = write_rows(GOLDEN / "rows.jsonl", rows)
+
+    def job(model: str) -> Job:
+        return Job(models[model], data, lr=3e-3, weight_decay=0.1)
+
+    # 14 rows in steps of 4, or of 3, end each epoch with a short step.
+    write_case("full-cosine", replace(job("llama2"), accumulation=2, epochs=2, warmup=2), rows)
+    write_case("full-tied", replace(job("llama3"), batch_size=3, schedule="linear", clip=0), rows)
+    # Adam all but ignores the gradient's scale, unless eps is near it: only then does a wrong clip show in full.
+    clipped = replace(job("linear"), schedule="constant", warmup=3, clip=0.25, eps=1e-3, betas=(0.8, 0.95))
+    write_case("full-clipped", clipped, rows)
+    write_case("lora-all", replace(job("llama3"), batch_size=1, accumulation=4, epochs=2), rows, Lora(rank=4, alpha=8))
+    write_case(
+        "lora-subset",
+        replace(job("llama3-v5"), schedule="linear", warmup=2, clip=0.25, eps=1e-3),
+        rows,
+        Lora(alpha=12, targets=("q_proj", "v_proj", "up_proj")),
+    )
+    write_case(
+        "lora-rslora",
+        replace(job("llama2"), schedule="constant", max_steps=5, clip=0),
+        rows,
+        Lora(rank=3, alpha=5, targets=("k_proj", "o_proj", "gate_proj", "down_proj"), rslora=True),
+    )
+
+
+def main() -> None:
+    argparse.ArgumentParser(prog="scripts/make-goldens", description=__doc__).parse_args()
+    os.chdir(ROOT)
+    shutil.rmtree(GOLDEN, ignore_errors=True)
+    write_cases()
+    versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers", "peft"))
+    (GOLDEN / "README.md").write_text(
+        f"Written by `scripts/make-goldens` with {versions}. Do not edit.\n\n"
+        "Each folder in `cases/` has a job, and what the reference got from it: each step's metrics, and each\n"
+        "tensor's change over the run. The weights and rows are random.\n"
+    )
+    size = sum(file.stat().st_size for file in GOLDEN.rglob("*") if file.is_file())
+    print(f"{GOLDEN}: {size:,} bytes")
+    if size > SIZE_LIMIT:
+        raise SystemExit(f"error: that is more than {SIZE_LIMIT:,}, and every clone carries it")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Runs ./train and reads what it wrote."""
+
+import json
+import subprocess
+import tempfile
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from .job import ROOT, Job, Row, Step
+from .trainer import Tensors
+
+
+class TemperError(Exception):
+    """./train failed."""
+
+
+@dataclass(frozen=True)
+class Run:
+    steps: list[Step]
+    final: Path
+
+    def tensors(self) -> Tensors:
+        files = sorted(self.final.glob("*.safetensors"))
+        return {name: tensor.float() for file in files for name, tensor in load_file(file).items()}
+
+
+def _write_config(job: Job, work: Path) -> Path:
+    config = Path(tempfile.mkdtemp(dir=work)) / "job.toml"
+    config.write_text(job.as_toml(), encoding="utf-8")
+    return config
+
+
+def _call(*arguments: str | Path) -> str:
+    program = ROOT / "train"
+    if not program.exists():
+        raise TemperError(f"there is no {program}: run make")
+    result = subprocess.run([program, *arguments], capture_output=True, encoding="utf-8", check=False)
+    if result.returncode != 0:
+        raise TemperError(f"./train ended with status {result.returncode}:\n{result.stderr}")
+    return result.stdout
+
+
+def train(job: Job, work: Path, *overrides: str) -> Run:
+    """Trains on the CPU, in a new folder under `work`."""
+    config = _write_config(job, work)
+    output = config.parent / "run"
+    _call(config, "device=cpu", f"output_dir={output}", *overrides)
+    lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    steps = [Step(**{field.name: line[field.name] for field in fields(Step)}) for line in lines if "loss" in line]
+    return Run(steps, output / "final")
+
+
+def tokenize(job: Job, work: Path) -> list[Row]:
+    return [Row(**json.loads(line)) for line in _call("tokenize", _write_config(job, work)).splitlines()]

@@ -1,0 +1,92 @@
+"""The reference: a plain fp32 training loop over transformers, PEFT and PyTorch's AdamW."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, get_scheduler
+
+from .job import NO_LOSS, Job, Row, Step
+
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: torch.nn.Module
+    steps: list[Step]
+    start: Tensors
+
+
+def load_model(name: str | Path, adapter: Path | None = None) -> torch.nn.Module:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="sdpa")
+    return PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model
+
+
+def trained_tensors(model: torch.nn.Module) -> Tensors:
+    """Copies the tensors that training changes, under the names that they have in files."""
+    parameters = model.named_parameters()
+    return {name.replace(".default.", "."): p.detach().clone() for name, p in parameters if p.requires_grad}
+
+
+def updates(start: Tensors, end: Tensors) -> Tensors:
+    return {name: end[name] - tensor for name, tensor in start.items()}
+
+
+def collate(rows: Sequence[Row]) -> Tensors:
+    """Pads on the right, where causal attention never looks, so no mask is needed."""
+    width = max(len(row.input_ids) for row in rows)
+    return {
+        "input_ids": torch.tensor([row.input_ids + [0] * (width - len(row.input_ids)) for row in rows]),
+        "labels": torch.tensor([row.labels + [NO_LOSS] * (width - len(row.labels)) for row in rows]),
+    }
+
+
+def mean_loss(model: torch.nn.Module, rows: Sequence[Row]) -> float:
+    with torch.no_grad():
+        return float(model(**collate(rows), use_cache=False).loss)
+
+
+def _chunks(rows: Sequence[Row], size: int) -> list[Sequence[Row]]:
+    return [rows[first : first + size] for first in range(0, len(rows), size)]
+
+
+def _adamw(model: torch.nn.Module, job: Job) -> torch.optim.Optimizer:
+    trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    groups = [
+        {"params": [p for name, p in trainable if "norm" not in name], "weight_decay": job.weight_decay},
+        {"params": [p for name, p in trainable if "norm" in name], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=job.lr, betas=job.betas, eps=job.eps, fused=True)
+
+
+def train(job: Job, rows: Sequence[Row]) -> Trained:
+    model = load_model(job.model, job.adapter).train()
+    start = trained_tensors(model)
+    rows_by_step = (_chunks(rows, job.batch_size * job.accumulation) * job.epochs)[: job.max_steps]
+    optimizer = _adamw(model, job)
+    schedule_name = "constant_with_warmup" if job.schedule == "constant" else job.schedule
+    schedule = get_scheduler(schedule_name, optimizer, job.warmup, len(rows_by_step))
+
+    steps = []
+    for step_rows in rows_by_step:
+        began = time.perf_counter()
+        predicted = sum(label != NO_LOSS for row in step_rows for label in row.labels[1:])
+        batches = _chunks(step_rows, job.batch_size)
+        loss = 0.0
+        for batch in batches:
+            share = model(**collate(batch), num_items_in_batch=predicted, use_cache=False).loss
+            share.backward()
+            loss += share.item()
+        grad_norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), job.clip or math.inf))
+        lr = float(schedule.get_last_lr()[0])
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        tokens = sum(len(row.input_ids) for row in step_rows)
+        steps.append(Step(loss, grad_norm, lr, tokens, len(batches), tokens / (time.perf_counter() - began)))
+    return Trained(model, steps, start)
