@@ -1,0 +1,121 @@
+// Holds ./train to what transformers and PEFT got from the jobs in test/golden, which scripts/make-goldens writes.
+#include <fmt/core.h>
+
+#include <cmath>
+#include <map>
+#include <sstream>
+
+#include "temper/config/config.hpp"
+#include "temper/core/json.hpp"
+#include "temper/core/numeric.hpp"
+#include "temper/formats/safetensors.hpp"
+#include "test/support/support.hpp"
+
+namespace temper::testing {
+namespace {
+
+constexpr double kGoldenStepTolerance = 1e-4;
+constexpr double kGoldenUpdateTolerance = 1e-2;
+
+using GoldenTensors = std::map<std::string, std::vector<double>>;
+
+template <class Element>
+std::vector<double> read_widened(const StoredTensor& tensor) {
+  std::vector<Element> stored(tensor.bytes / sizeof(Element));
+  tensor.read(0, std::as_writable_bytes(std::span(stored)));
+  std::vector<double> values(stored.size());
+  for (size_t i = 0; i < stored.size(); ++i) values[i] = widen(stored[i]);
+  return values;
+}
+
+GoldenTensors read_folder_tensors(const fs::path& folder) {
+  GoldenTensors tensors;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (entry.path().extension() != ".safetensors") continue;
+    for (const auto& [name, tensor] : read_safetensors(entry.path()).by_name) {
+      switch (tensor.float_dtype()) {
+        case DType::bf16: tensors[name] = read_widened<BFloat16>(tensor); break;
+        case DType::f16: tensors[name] = read_widened<Float16>(tensor); break;
+        default: tensors[name] = read_widened<float>(tensor);
+      }
+    }
+  }
+  return tensors;
+}
+
+// Returns how many passes the run took.
+int64_t check_golden_steps(const fs::path& metrics, const Json& want) {
+  std::istringstream lines(read_file(metrics));
+  size_t step = 0;
+  int64_t passes = 0;
+  for (std::string line; std::getline(lines, line); ++step) {
+    REQUIRE(step < want.size());
+    const Json got = parse_json(line, metrics.string());
+    for (const std::string metric : {"loss", "grad_norm", "lr", "tokens"}) {
+      const auto ours = got.at(metric).get<double>();
+      const auto theirs = want[step].at(metric).get<double>();
+      CHECK_MESSAGE(std::abs(ours - theirs) <= kGoldenStepTolerance * theirs,
+                    fmt::format("step {}: {} is {}, not {}", step + 1, metric, ours, theirs));
+    }
+    passes += got.at("passes").get<int64_t>();
+  }
+  CHECK(step == want.size());
+  return passes;
+}
+
+void check_golden_updates(const GoldenTensors& start, const GoldenTensors& end, const GoldenTensors& want) {
+  CHECK(end.size() == want.size());
+  for (const auto& [name, update] : want) {
+    const std::vector<double>& before = start.at(name);
+    const std::vector<double>& after = end.at(name);
+    REQUIRE(after.size() == update.size());
+    double error = 0;
+    double size = 0;
+    for (size_t i = 0; i < update.size(); ++i) {
+      error += std::pow(after[i] - before[i] - update[i], 2);
+      size += std::pow(update[i], 2);
+    }
+    const double relative = std::sqrt(error / size);
+    const std::string message = fmt::format("the update of {} is off by {:.2g}", name, relative);
+    CHECK_MESSAGE(relative <= kGoldenUpdateTolerance, message);
+  }
+}
+
+// Returns how many passes the run took.
+int64_t check_golden_run(const fs::path& folder, const std::vector<std::string>& overrides) {
+  const TempDir dir;
+  std::vector<std::string> command{"./train", folder / "job.toml", "device=cpu",
+                                   "output_dir=" + (dir / "run").string()};
+  command.insert(command.end(), overrides.begin(), overrides.end());
+  const ProgramResult result = run_program(command);
+  REQUIRE_MESSAGE(result.status == 0, result.err);
+
+  const Config job = load_config(folder / "job.toml", {});
+  const GoldenTensors start = read_folder_tensors(job.method == Method::lora ? job.lora.init_from : job.model.path);
+  check_golden_updates(start, read_folder_tensors(dir / "run/final"), read_folder_tensors(folder));
+  return check_golden_steps(dir / "run/metrics.jsonl", read_json_file(folder / "steps.json"));
+}
+
+TEST_CASE("golden: training gives the results of transformers and PEFT, however a step is cut") {
+  const struct {
+    const char* name;
+    const char* why;
+  } cases[] = {
+      {"full-cosine", "fp16 shards, plain RoPE, warm-up, accumulation, two epochs that end in a short step"},
+      {"full-tied", "bf16, GQA, a head_dim of its own, tied embeddings, llama3 RoPE, no clipping"},
+      {"full-clipped", "fp32, one kv head, linear RoPE, an odd vocabulary, an eps that makes clipping matter"},
+      {"lora-all", "all seven targets under a tied head, clipped on some steps only"},
+      {"lora-subset", "part of each fused matrix, transformers 5's config.json"},
+      {"lora-rslora", "the other targets, an odd rank scaled by its root, max_steps"},
+  };
+  for (const auto& item : cases) {
+    INFO(fmt::format("{}: {}", item.name, item.why));
+    const fs::path folder = fs::path("test/golden/cases") / item.name;
+    const int64_t whole = check_golden_run(folder, {});
+    INFO("in passes that hold little more than the longest row");
+    CHECK(check_golden_run(folder, {"max_seq_len=96", "memory.tokens_per_pass=96"}) > whole);
+  }
+}
+
+}  // namespace
+}  // namespace temper::testing
