@@ -98,7 +98,7 @@ class AttentionReference {
       const Expected centred = dot(upstream, value(j, head)) - mean;
       const Expected ds = (centred * probability.value + Expected{0, probability.slack} * centred.value) * scale_;
       add_scaled(&dv.at(j, shared_col(head)), probability, 2, upstream);
-      add_scaled(&dq.at(row, query_col(head)), ds, 3, key(j, head));
+      add_scaled(&dq.at(row, query_col(head)), ds, 2, key(j, head));
       add_scaled(&dk.at(j, shared_col(head)), ds, 3, query(row, head));
     }
   }

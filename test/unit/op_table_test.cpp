@@ -1,0 +1,220 @@
+#include "temper/check/op_table.hpp"
+
+#include <set>
+
+#include "temper/cpu/backend.hpp"
+#include "test/support/support.hpp"
+
+namespace temper {
+namespace {
+
+using Outputs = std::vector<Tensor>;
+using Sabotage = std::function<void(const Outputs& outputs, ConstTensor input)>;
+
+// The CPU's kernels, each followed by some sabotage of its operands.
+class SabotagedKernels : public Kernels {
+ public:
+  SabotagedKernels(std::unique_ptr<Kernels> sound, Sabotage sabotage)
+      : k_(std::move(sound)), after_(std::move(sabotage)) {}
+
+  void fill(Tensor x, float value) override {
+    k_->fill(x, value);
+    after_({x}, {});
+  }
+  void fill_uniform(Tensor x, RandomKey key, float bound) override {
+    k_->fill_uniform(x, key, bound);
+    after_({x}, {});
+  }
+  void convert(Tensor y, ConstTensor x) override {
+    k_->convert(y, x);
+    after_({y}, x);
+  }
+  void matmul(Tensor c, ConstTensor a, ConstTensor b, const MatmulOptions& options, Tensor workspace) override {
+    k_->matmul(c, a, b, options, workspace);
+    after_({c}, b);
+  }
+  void gather_rows(Tensor y, ConstTensor table, ConstTensor ids) override {
+    k_->gather_rows(y, table, ids);
+    after_({y}, table);
+  }
+  void scatter_add_rows(Tensor table, ConstTensor x, ConstTensor ids, ConstTensor order) override {
+    k_->scatter_add_rows(table, x, ids, order);
+    after_({table}, x);
+  }
+  void rmsnorm(Tensor y, Tensor rstd, Tensor x, ConstTensor skip, ConstTensor weight, float eps) override {
+    k_->rmsnorm(y, rstd, x, skip, weight, eps);
+    after_({y, rstd, x}, weight);
+  }
+  void rmsnorm_backward(Tensor dx, Tensor dweight, ConstTensor dy, ConstTensor x, ConstTensor rstd, ConstTensor weight,
+                        Tensor workspace) override {
+    k_->rmsnorm_backward(dx, dweight, dy, x, rstd, weight, workspace);
+    after_({dx, dweight}, dy);
+  }
+  void rope(Tensor qkv, ConstTensor positions, ConstTensor angles, Heads heads) override {
+    k_->rope(qkv, positions, angles, heads);
+    after_({qkv}, angles);
+  }
+  void rope_backward(Tensor dqkv, const AttentionGradients& d, ConstTensor positions, ConstTensor angles,
+                     Heads heads) override {
+    k_->rope_backward(dqkv, d, positions, angles, heads);
+    after_({dqkv}, d.k);
+  }
+  void attention(Tensor out, Tensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads,
+                 Tensor workspace) override {
+    k_->attention(out, lse, qkv, sequences, heads, workspace);
+    after_({out, lse}, qkv);
+  }
+  void attention_backward(const AttentionGradients& d, ConstTensor dout, ConstTensor qkv, ConstTensor out,
+                          ConstTensor lse, const Sequences& sequences, Heads heads, Tensor workspace) override {
+    k_->attention_backward(d, dout, qkv, out, lse, sequences, heads, workspace);
+    after_({d.q, d.k, d.v}, lse);
+  }
+  void swiglu(Tensor y, ConstTensor gate_up) override {
+    k_->swiglu(y, gate_up);
+    after_({y}, gate_up);
+  }
+  void swiglu_backward(Tensor dgate_up, ConstTensor dy, ConstTensor gate_up) override {
+    k_->swiglu_backward(dgate_up, dy, gate_up);
+    after_({dgate_up}, dy);
+  }
+  void dropout(Tensor y, ConstTensor x, ConstTensor examples, ConstTensor positions, const DropoutMask& mask,
+               bool accumulate) override {
+    k_->dropout(y, x, examples, positions, mask, accumulate);
+    after_({y}, x);
+  }
+  void cross_entropy(Tensor losses, Tensor logits, ConstTensor targets, float gradient_scale) override {
+    k_->cross_entropy(losses, logits, targets, gradient_scale);
+    after_({losses, logits}, targets);
+  }
+  void add_sum(Tensor total, ConstTensor x, Summand summand, Tensor workspace) override {
+    k_->add_sum(total, x, summand, workspace);
+    after_({total}, x);
+  }
+  void adamw(const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update) override {
+    k_->adamw(state, squared_norm, update);
+    after_({state.weight, state.master, state.m, state.v, state.gradient}, squared_norm);
+  }
+  std::vector<PathInUse> paths() const override { return k_->paths(); }
+
+ private:
+  std::unique_ptr<Kernels> k_;
+  Sabotage after_;
+};
+
+struct OpOutputs {
+  std::string_view op;
+  size_t count;
+};
+
+const std::vector<OpOutputs> kOpOutputs{{"fill", 1},          {"fill_uniform", 1},     {"convert", 1},
+                                        {"matmul", 1},        {"gather_rows", 1},      {"scatter_add_rows", 1},
+                                        {"rmsnorm", 3},       {"rmsnorm_backward", 2}, {"rope", 1},
+                                        {"rope_backward", 1}, {"attention", 2},        {"attention_backward", 3},
+                                        {"swiglu", 1},        {"swiglu_backward", 1},  {"dropout", 1},
+                                        {"cross_entropy", 2}, {"add_sum", 1},          {"adamw", 5}};
+
+std::vector<OpCaseResult> sabotaged_results(std::string_view op, const Sabotage& sabotage) {
+  const testing::ScopedEnvironment with_guards("TEMPER_ISOLATE_TENSORS", std::nullopt);
+  Backend backend = open_cpu_backend(1);
+  backend.kernels = std::make_unique<SabotagedKernels>(std::move(backend.kernels), sabotage);
+  std::vector<OpCaseResult> results;
+  run_op_table(backend, OpTableSize::small, op, [&](const OpCaseResult& result) {
+    if (result.op == op) results.push_back(result);
+  });
+  REQUIRE(!results.empty());
+  return results;
+}
+
+// Of the op's cases whose name ends in `dtype`.
+double failing_share(const std::vector<OpCaseResult>& results, std::string_view dtype = "") {
+  double cases = 0;
+  double failures = 0;
+  for (const OpCaseResult& result : results) {
+    if (!result.why.ends_with(dtype)) continue;
+    cases += 1;
+    failures += result.failure.empty() ? 0 : 1;
+  }
+  return failures / cases;
+}
+
+// One element from the middle on: by a part in a thousand as fp32, and by eight neighbours as bf16.
+// A zero's neighbours are too small to count, so bf16 zeros are passed over.
+void nudge_one_element(Tensor t) {
+  if (!t) return;
+  const auto offset = [&](int64_t i) { return i / t.cols() * t.stride() + i % t.cols(); };
+  int64_t i = t.elements() / 2;
+  if (t.dtype() == DType::bf16) {
+    while (i + 1 < t.elements() && std::abs(widen(t.as<BFloat16>()[offset(i)])) < 1e-6F) ++i;
+    t.as<uint16_t>()[offset(i)] ^= 8U;
+  } else {
+    float& x = t.as<float>()[offset(i)];
+    x = x * 1.001F + 1e-20F;
+  }
+}
+
+// What a kernel does whose loop runs one element too far.
+void add_past_first_row_or_end(Tensor t) {
+  const int64_t index = t.stride() > t.cols() ? t.cols() : t.elements();
+  if (t.dtype() == DType::bf16) {
+    t.as<BFloat16>()[index] = round_to_bf16(widen(t.as<BFloat16>()[index]) + 1);
+  } else {
+    t.as<float>()[index] += 1;
+  }
+}
+
+}  // namespace
+
+TEST_CASE("op table: one slightly wrong element of any output is caught") {
+  for (const OpOutputs& row : kOpOutputs) {
+    for (size_t i = 0; i < row.count; ++i) {
+      INFO(row.op, ", output ", i);
+      const auto results = sabotaged_results(row.op, [&](const Outputs& out, ConstTensor) {
+        if (i < out.size()) nudge_one_element(out[i]);  // the filter also runs the backward op
+      });
+      // Not every case: an element may be a NaN, or a sum whose terms cancel.
+      const bool only_bf16_has_it = row.op == "adamw" && i == 1;
+      if (!only_bf16_has_it) CHECK(failing_share(results, "fp32") > 0.3);
+      if (row.op != "add_sum") CHECK(failing_share(results, "bf16") > 0.3);
+    }
+  }
+}
+
+TEST_CASE("op table: an overrun into a gap or a guard fails every case") {
+  for (const OpOutputs& row : kOpOutputs) {
+    INFO(row.op);
+    CHECK(failing_share(sabotaged_results(
+              row.op, [](const Outputs& out, ConstTensor) { add_past_first_row_or_end(out[0]); })) == 1);
+  }
+}
+
+TEST_CASE("op table: a changed input fails every case") {
+  for (const OpOutputs& row : kOpOutputs) {
+    if (row.op.starts_with("fill")) continue;
+    INFO(row.op);
+    CHECK(failing_share(sabotaged_results(row.op, [](const Outputs&, ConstTensor input) {
+            if (input) *const_cast<uint8_t*>(input.as<uint8_t>()) += 1;
+          })) == 1);
+  }
+}
+
+TEST_CASE("op table: a failure names the element, and an exception is its case's failure") {
+  const auto wrong = sabotaged_results("fill", [](const Outputs& out, ConstTensor) { out[0].as<uint8_t>()[0] ^= 1U; });
+  testing::check_contains(wrong[0].failure, {"x[0, 0] is 2.00000024, not 2", "1 of 1 elements"});
+
+  const auto thrown = sabotaged_results("rope", [](const Outputs&, ConstTensor) { throw RunError("device lost"); });
+  for (const OpCaseResult& result : thrown) CHECK(result.failure == "device lost");
+}
+
+TEST_CASE("op table: every op is covered, and the filter picks by name") {
+  Backend backend = open_cpu_backend(1);
+  const auto ops_run = [&](std::string_view filter) {
+    std::set<std::string> ops;
+    run_op_table(backend, OpTableSize::small, filter, [&](const OpCaseResult& result) { ops.insert(result.op); });
+    return ops;
+  };
+  CHECK(ops_run("").size() == kOpOutputs.size());
+  CHECK(ops_run("norm") == std::set<std::string>{"rmsnorm", "rmsnorm_backward"});
+  CHECK(ops_run("no such op").empty());
+}
+
+}  // namespace temper
