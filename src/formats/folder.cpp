@@ -14,6 +14,11 @@ bool is_inner_path(std::string_view name) {
                               [&](const char* part) { return fenced.find(part) != std::string::npos; });
 }
 
+bool is_file(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored);
+}
+
 std::vector<std::string> list_folder(const fs::path& folder) {
   std::vector<std::string> names;
   try {

@@ -1,6 +1,7 @@
 #include "temper/formats/repository.hpp"
 
 #include "src/formats/folder.hpp"
+#include "src/formats/hub_repository.hpp"
 #include "temper/core/error.hpp"
 #include "temper/core/text.hpp"
 
@@ -56,8 +57,8 @@ std::vector<fs::path> Repository::get_all(const std::vector<std::string>& files)
   return paths;
 }
 
-std::unique_ptr<Repository> open_repository(const std::string& folder_or_name, RepositoryKind /*kind*/,
-                                            std::string_view key, const std::string& /*revision*/) {
+std::unique_ptr<Repository> open_repository(const std::string& folder_or_name, RepositoryKind kind,
+                                            std::string_view key, const std::string& revision) {
   const fs::path folder = expand_home(folder_or_name);
   std::error_code error;
   const fs::file_status status = fs::status(folder, error);
@@ -66,7 +67,12 @@ std::unique_ptr<Repository> open_repository(const std::string& folder_or_name, R
   const std::string subject = fmt::format("{} is {}", key, quote(folder_or_name));
   if (fs::exists(status)) throw InputError("{}: that is a file; name the folder that holds it", subject);
   if (status.type() != fs::file_type::not_found) throw InputError("{}: cannot read: {}", subject, error.message());
-  throw InputError("{}: there is no such folder", subject);
+  if (is_hub_name(folder_or_name)) return open_hub_repository(folder_or_name, kind, key, revision);
+  if (folder_or_name.find("://") != std::string::npos) {
+    throw InputError("{}: expected a folder, or a hub name such as org/name, not a URL", subject);
+  }
+  const bool bare_word = folder_or_name.find('/') == std::string::npos;
+  throw InputError("{}: there is no such folder{}", subject, bare_word ? ", and a hub name has the form org/name" : "");
 }
 
 }  // namespace temper
