@@ -9,7 +9,7 @@ namespace {
 // `mark` goes around what a user would type.
 std::string default_in_words(const config::Key& key, std::string_view mark) {
   if (key.is_optional()) return std::string(key.traits.unset_means.empty() ? "none" : key.traits.unset_means);
-  const std::string usual = fmt::format("{0}{1}{0}", mark, key.default_value);
+  std::string usual = fmt::format("{0}{1}{0}", mark, key.default_value);
   if (key.traits.default_for_full.empty()) return usual;
   return fmt::format("{1}, or {0}{2}{0} with method = full", mark, usual, key.traits.default_for_full);
 }

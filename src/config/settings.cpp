@@ -30,7 +30,7 @@ std::string_view syntax_advice(std::string_view line) {
     return ". This looks like YAML or JSON, and a config is TOML: `key = value` lines under `[table]` headings, with "
            "text in quotes. See configs/ for examples";
   }
-  if (separator == std::string_view::npos) return "";
+  if (separator == std::string_view::npos || line.front() == '[') return "";
   if (line.find('\\') != std::string_view::npos) return ". Text with backslashes goes in single quotes";
   if (line.find_first_of("\"'") != std::string_view::npos) return "";
   return ". Text goes in quotes, booleans are true and false, and numbers look like 8, 0.5 or 3e-4";
