@@ -1,0 +1,139 @@
+#include "kernels/cuda/streaming_ops.hpp"
+#include "kernels/cuda/work_split.cuh"
+
+namespace temper::cuda {
+namespace {
+
+constexpr int kSumThreads = 256;
+constexpr int kSumBlocksPerSm = 4;
+
+__device__ float summand_of(float x, Summand summand) { return summand == Summand::square ? x * x : x; }
+
+// partials[b] = Σ x or Σ x² over block b's tiles. A thread adds up its tiles in fp64, so length costs no accuracy.
+// Bytes:  reads x once; bandwidth-bound. 500M elements are 2 GB, so at least 0.6 ms at 3.35 TB/s.
+// Launch: 4 blocks of 256 for each SM, which take tiles in turn.
+template <int N>
+__global__ void partial_sums_kernel(float* __restrict__ partials, const float* __restrict__ x, int64_t count,
+                                    Summand summand) {
+  const int64_t width = tile_width<N>();
+  double sum = 0;
+  for (int64_t first = blockIdx.x * width; first < count; first += gridDim.x * width) {
+    const int cols = static_cast<int>(count - first < width ? count - first : width);
+    const auto xs = RowTile<float, N>::load(x + first, 0, cols);
+    float tile_sum = 0;
+    for_own_packs<N>(0, cols, [&](int k, int /*col*/) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) tile_sum += summand_of(xs[k][i], summand);
+    });
+    sum += tile_sum;
+  }
+  const float of_block = block_sum(static_cast<float>(sum));
+  if (threadIdx.x == 0) partials[blockIdx.x] = of_block;
+}
+
+// total += Σ partials, and the summands of the few elements after x's last whole pack.
+// Bytes:  a few thousand; bound by latency.
+// Launch: one block of 256.
+__global__ void finish_sum_kernel(float* __restrict__ total, const float* __restrict__ partials, unsigned partial_count,
+                                  const float* __restrict__ tail, unsigned tail_count, Summand summand) {
+  float sum = threadIdx.x < tail_count ? summand_of(tail[threadIdx.x], summand) : 0.0F;
+  for (unsigned i = threadIdx.x; i < partial_count; i += blockDim.x) sum += partials[i];
+  sum = block_sum(sum);
+  if (threadIdx.x == 0) *total += sum;
+}
+
+// x as a T holds it. bf16 is rounded stochastically, with the low 16 bits of `noise`.
+template <class T>
+__device__ float as_stored(float x, [[maybe_unused]] uint64_t noise) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    return __uint_as_float(uint32_t{round_to_bf16_stochastic(x, static_cast<uint32_t>(noise)).bits} << 16);
+  } else {
+    return x;
+  }
+}
+
+// One AdamW update, with clipping and the clearing of the gradient fused in.
+// Bytes:  reads and writes each buffer once, but only writes a weight that has a master; bandwidth-bound.
+//         500M bf16 weights with fp32 moments move 14 GB, so at least 4.2 ms at 3.35 TB/s.
+// Launch: PackGrid over one flat row. The fp32 buffers move 16 bytes a thread.
+template <class Weight, class Moment, int N>
+__global__ void adamw_kernel(Weight* __restrict__ weight, float* __restrict__ master, Moment* __restrict__ m,
+                             Moment* __restrict__ v, float* __restrict__ gradient,
+                             const float* __restrict__ squared_norm, AdamWUpdate update, PackGrid<N> grid) {
+  const auto at = grid.place();
+  if (!at.inside) return;
+  const int64_t first = at.col;
+  const float norm = *squared_norm;
+  if (isfinite(norm)) {
+    const auto gs = Pack<float, N>::load(gradient + first);
+    const auto ms = Pack<Moment, N>::load(m + first);
+    const auto vs = Pack<Moment, N>::load(v + first);
+    const auto masters = master != nullptr ? Pack<float, N>::load(master + first) : Pack<float, N>::zeros();
+    const auto weights = master == nullptr ? Pack<Weight, N>::load(weight + first) : Pack<Weight, N>::zeros();
+    const float scale = update.gradient_scale(norm);
+    float new_w[N];
+    float new_m[N];
+    float new_v[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      new_w[i] = master != nullptr ? masters[i] : weights[i];
+      new_m[i] = ms[i];
+      new_v[i] = vs[i];
+      update.apply(new_w[i], new_m[i], new_v[i], gs[i] * scale);
+      const uint64_t noise = update.noise(first + i);
+      if (master == nullptr) new_w[i] = as_stored<Weight>(new_w[i], noise);
+      new_m[i] = as_stored<Moment>(new_m[i], noise >> 16);
+      new_v[i] = as_stored<Moment>(new_v[i], noise >> 32);
+    }
+    if (master != nullptr) Pack<float, N>::of([&](int i) { return new_w[i]; }).store(master + first);
+    Pack<Weight, N>::of([&](int i) { return new_w[i]; }).store(weight + first);
+    Pack<Moment, N>::of([&](int i) { return new_m[i]; }).store(m + first);
+    Pack<Moment, N>::of([&](int i) { return new_v[i]; }).store(v + first);
+  }
+  Pack<float, N>::zeros().store(gradient + first);
+}
+
+void adamw_on_part(const CudaContext& context, const AdamWState& state, ConstTensor squared_norm, AdamWUpdate update,
+                   int64_t first, int64_t count) {
+  if (count == 0) return;
+  const auto part = [&](Tensor t) { return t ? t.slice_cols(first, count) : t; };
+  const AdamWState s{part(state.weight), part(state.master), part(state.m), part(state.v), part(state.gradient)};
+  update.first_index += first;
+  with_type(s.weight.dtype(), [&]<class Weight>() {
+    with_type(s.m.dtype(), [&]<class Moment>() {
+      with_pack_size<kPackSize<float>>({s.weight, s.master, s.m, s.v, s.gradient}, [&]<int N>() {
+        const PackGrid<N> grid({1, count});
+        launch(adamw_kernel<Weight, Moment, N>, grid.launch_shape(), context.stream, s.weight.as<Weight>(),
+               s.master.as<float>(), s.m.as<Moment>(), s.v.as<Moment>(), s.gradient.as<float>(),
+               squared_norm.as<float>(), update, grid);
+      });
+    });
+  });
+}
+
+// A flat buffer is cut here, so that an odd length does not send all of it through the scalar form.
+int64_t in_whole_packs(int64_t count) { return count / kPackSize<float> * kPackSize<float>; }
+
+}  // namespace
+
+void add_sum(const CudaContext& context, Tensor total, ConstTensor x, Summand summand, Tensor workspace) {
+  const ConstTensor body = x.flat().slice_cols(0, in_whole_packs(x.elements()));
+  with_pack_size<kPackSize<float>>({body}, [&]<int N>() {
+    const int64_t tiles = ceil_div(body.cols(), kSumThreads * kTileDepth * N);
+    const int blocks = static_cast<int>(std::min<int64_t>(tiles, context.sm_count * kSumBlocksPerSm));
+    if (blocks > 0) {
+      launch(partial_sums_kernel<N>, {dim3(blocks), dim3(kSumThreads)}, context.stream, workspace.as<float>(),
+             body.as<float>(), body.cols(), summand);
+    }
+    launch(finish_sum_kernel, {dim3(1), dim3(kSumThreads)}, context.stream, total.as<float>(), workspace.as<float>(),
+           blocks, x.as<float>() + body.cols(), static_cast<unsigned>(x.elements() - body.cols()), summand);
+  });
+}
+
+void adamw(const CudaContext& context, const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update) {
+  const int64_t body = in_whole_packs(state.weight.elements());
+  adamw_on_part(context, state, squared_norm, update, 0, body);
+  adamw_on_part(context, state, squared_norm, update, body, state.weight.elements() - body);
+}
+
+}  // namespace temper::cuda

@@ -1,0 +1,163 @@
+#include "kernels/cuda/streaming_ops.hpp"
+#include "kernels/cuda/work_split.cuh"
+
+namespace temper::cuda {
+namespace {
+
+// One tile then holds 16384 bf16, and each thread may have 128 registers.
+constexpr int kNormThreads = 512;
+
+// Σ a · b · c over this thread's elements of a tile.
+template <class T, int N>
+__device__ float sum_of_products(const RowTile<T, N>& a, const RowTile<T, N>& b, const T* c, int tile, int cols) {
+  float sum = 0;
+  for_own_packs<N>(tile, cols, [&](int k, int col) {
+    const auto third = Pack<T, N>::load(c + col);
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum += a[k][i] * b[k][i] * third[i];
+  });
+  return sum;
+}
+
+// x += skip, if given;  rstd = 1 / sqrt(mean(x²) + eps);  y = x · rstd · weight.
+// Bytes:  reads x and writes y, and with skip reads that and writes x; bandwidth-bound. 4096 x 4096 in bf16 with
+//         skip moves 134 MB, so at least 40 µs at 3.35 TB/s.
+// Launch: a block for each row. The row's last tile waits in registers; any before it are read again, from cache.
+template <class T, int N>
+__global__ void __launch_bounds__(kNormThreads)
+    rmsnorm_kernel(T* __restrict__ y, float* __restrict__ rstd, T* __restrict__ x, const T* __restrict__ skip,
+                   const T* __restrict__ weight, int cols, float eps) {
+  const int64_t row = int64_t{blockIdx.x} * cols;
+  const int last_tile = (cols - 1) / tile_width<N>() * tile_width<N>();
+  RowTile<T, N> xs{};
+  float squares = 0;
+  for (int tile = 0; tile <= last_tile; tile += tile_width<N>()) {
+    xs = RowTile<T, N>::load(x + row, tile, cols);
+    if (skip != nullptr) {
+      const auto skips = RowTile<T, N>::load(skip + row, tile, cols);
+      for_own_packs<N>(tile, cols, [&](int k, int col) {
+        xs.packs[k] = Pack<T, N>::of([&](int i) { return xs[k][i] + skips[k][i]; });
+        xs[k].store(x + row + col);
+      });
+    }
+    for_own_packs<N>(tile, cols, [&](int k, int /*col*/) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) squares += xs[k][i] * xs[k][i];
+    });
+  }
+
+  const float scale = rsqrtf(block_sum(squares) / static_cast<float>(cols) + eps);
+  if (threadIdx.x == 0) rstd[blockIdx.x] = scale;
+
+  for (int tile = last_tile; tile >= 0; tile -= tile_width<N>()) {
+    if (tile != last_tile) xs = RowTile<T, N>::load(x + row, tile, cols);
+    for_own_packs<N>(tile, cols, [&](int k, int col) {
+      const auto w = Pack<T, N>::load(weight + col);
+      Pack<T, N>::of([&](int i) { return xs[k][i] * scale * w[i]; }).store(y + row + col);
+    });
+  }
+}
+
+// With g = dy · weight and u = x · rstd:  dx += rstd · (g - u · mean(g · u)).
+// If `partials` is given, its row blockIdx.x becomes Σ dy · u over this block's rows.
+// Bytes:  reads dy, x and dx, and writes dx; bandwidth-bound. 4096 x 4096 in bf16 moves 134 MB, so at least 40 µs
+//         at 3.35 TB/s. On 132 SMs the partials add 9 MB, which stay in L2.
+// Launch: block (b, t) takes tile t of every gridDim.x-th row. It reads a wider row's other tiles too, for the mean.
+template <class T, int N>
+__global__ void __launch_bounds__(kNormThreads)
+    rmsnorm_backward_kernel(T* __restrict__ dx, float* __restrict__ partials, const T* __restrict__ dy,
+                            const T* __restrict__ x, const float* __restrict__ rstd, const T* __restrict__ weight,
+                            int rows, int cols) {
+  const int own = static_cast<int>(blockIdx.y) * tile_width<N>();
+  float dweight[kTileDepth][N] = {};
+  for (int n = static_cast<int>(blockIdx.x); n < rows; n += static_cast<int>(gridDim.x)) {
+    const int64_t row = int64_t{n} * cols;
+    float products = 0;
+    for (int tile = 0; tile < cols; tile += tile_width<N>()) {
+      if (tile == own) continue;
+      products += sum_of_products(RowTile<T, N>::load(dy + row, tile, cols), RowTile<T, N>::load(x + row, tile, cols),
+                                  weight, tile, cols);
+    }
+    const auto dys = RowTile<T, N>::load(dy + row, own, cols);
+    const auto xs = RowTile<T, N>::load(x + row, own, cols);
+    const auto old = RowTile<T, N>::load(dx + row, own, cols);
+    const float scale = rstd[n];
+    products += sum_of_products(dys, xs, weight, own, cols);
+    const float mean = block_sum(products) * scale / static_cast<float>(cols);
+
+    for_own_packs<N>(own, cols, [&](int k, int col) {
+      const auto w = Pack<T, N>::load(weight + col);
+      const auto updated = Pack<T, N>::of([&](int i) {
+        const float u = xs[k][i] * scale;
+        dweight[k][i] += dys[k][i] * u;
+        return old[k][i] + scale * (dys[k][i] * w[i] - u * mean);
+      });
+      updated.store(dx + row + col);
+    });
+  }
+
+  if (partials == nullptr) return;
+  for_own_packs<N>(own, cols, [&](int k, int col) {
+    constexpr int kAtOnce = N < kPackSize<float> ? N : kPackSize<float>;
+#pragma unroll
+    for (int first = 0; first < N; first += kAtOnce) {
+      const auto sums = Pack<float, kAtOnce>::of([&](int i) { return dweight[k][first + i]; });
+      sums.store(partials + int64_t{blockIdx.x} * cols + col + first);
+    }
+  });
+}
+
+constexpr int kColumnSumWarps = 16;
+
+// total[c] += Σ over r of partials[r, c].
+// Bytes:  reads the partials once, from L2; a few microseconds.
+// Launch: a block for each 32 columns, whose 16 warps share out the rows.
+__global__ void add_column_sums_kernel(float* __restrict__ total, const float* __restrict__ partials, int rows,
+                                       int cols) {
+  __shared__ float of_warp[kColumnSumWarps][kWarpSize];
+  const int col = static_cast<int>(blockIdx.x * kWarpSize + threadIdx.x);
+  float sum = 0;
+  if (col < cols) {
+#pragma unroll 8
+    for (int64_t row = threadIdx.y; row < rows; row += kColumnSumWarps) sum += partials[row * cols + col];
+  }
+  of_warp[threadIdx.y][threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.y != 0 || col >= cols) return;
+  for (int warp = 1; warp < kColumnSumWarps; ++warp) sum += of_warp[warp][threadIdx.x];
+  total[col] += sum;
+}
+
+}  // namespace
+
+void rmsnorm(const CudaContext& context, Tensor y, Tensor rstd, Tensor x, ConstTensor skip, ConstTensor weight,
+             float eps) {
+  with_packs({y, x, skip, weight}, [&]<class T, int N>() {
+    const LaunchShape shape{dim3(narrow_count(x.rows())), dim3(threads_for_row<N>(x.cols(), kNormThreads))};
+    launch(rmsnorm_kernel<T, N>, shape, context.stream, y.as<T>(), rstd.as<float>(), x.as<T>(), skip.as<T>(),
+           weight.as<T>(), narrow_count(x.cols()), eps);
+  });
+}
+
+void rmsnorm_backward(const CudaContext& context, Tensor dx, Tensor dweight, ConstTensor dy, ConstTensor x,
+                      ConstTensor rstd, ConstTensor weight, Tensor workspace) {
+  const int rows = narrow_count(x.rows());
+  const int cols = narrow_count(x.cols());
+  float* partials = dweight ? workspace.as<float>() : nullptr;
+  with_packs({dx, dy, x, weight}, [&]<class T, int N>() {
+    const int threads = threads_for_row<N>(cols, kNormThreads);
+    const int tiles = narrow_count(ceil_div(cols, threads * kTileDepth * N));
+    int blocks = rows;
+    if (dweight) {  // each block leaves a row of partials, so start only as many as run at once
+      const int resident = std::max(1, context.sm_count * (kNormThreads / threads) / tiles);
+      blocks = std::min({rows, resident, narrow_count(workspace.bytes() / dweight.bytes())});
+    }
+    launch(rmsnorm_backward_kernel<T, N>, {dim3(blocks, tiles), dim3(threads)}, context.stream, dx.as<T>(), partials,
+           dy.as<T>(), x.as<T>(), rstd.as<float>(), weight.as<T>(), rows, cols);
+    if (!dweight) return;
+    launch(add_column_sums_kernel, {dim3(narrow_count(ceil_div(cols, kWarpSize))), dim3(kWarpSize, kColumnSumWarps)},
+           context.stream, dweight.as<float>(), partials, blocks, cols);
+  });
+}
+
+}  // namespace temper::cuda

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "kernels/cuda/context.hpp"
+
+// The ops that memory bandwidth limits. temper/device/ops.hpp has their contracts.
+namespace temper::cuda {
+
+// elementwise.cu
+void fill(const CudaContext& context, Tensor x, float value);
+void fill_uniform(const CudaContext& context, Tensor x, RandomKey key, float bound);
+void convert(const CudaContext& context, Tensor y, ConstTensor x);
+void dropout(const CudaContext& context, Tensor y, ConstTensor x, ConstTensor examples, ConstTensor positions,
+             const DropoutMask& mask, bool accumulate);
+
+// embedding.cu
+void gather_rows(const CudaContext& context, Tensor y, ConstTensor table, ConstTensor ids);
+void scatter_add_rows(const CudaContext& context, Tensor table, ConstTensor x, ConstTensor ids, ConstTensor order);
+
+// rmsnorm.cu
+void rmsnorm(const CudaContext& context, Tensor y, Tensor rstd, Tensor x, ConstTensor skip, ConstTensor weight,
+             float eps);
+void rmsnorm_backward(const CudaContext& context, Tensor dx, Tensor dweight, ConstTensor dy, ConstTensor x,
+                      ConstTensor rstd, ConstTensor weight, Tensor workspace);
+
+// rope.cu
+void rope(const CudaContext& context, Tensor qkv, ConstTensor positions, ConstTensor angles, Heads heads);
+void rope_backward(const CudaContext& context, Tensor dqkv, const AttentionGradients& d, ConstTensor positions,
+                   ConstTensor angles, Heads heads);
+
+// swiglu.cu
+void swiglu(const CudaContext& context, Tensor y, ConstTensor gate_up);
+void swiglu_backward(const CudaContext& context, Tensor dgate_up, ConstTensor dy, ConstTensor gate_up);
+
+// cross_entropy.cu
+void cross_entropy(const CudaContext& context, Tensor losses, Tensor logits, ConstTensor targets, float gradient_scale);
+
+// optimizer.cu
+void add_sum(const CudaContext& context, Tensor total, ConstTensor x, Summand summand, Tensor workspace);
+void adamw(const CudaContext& context, const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update);
+
+}  // namespace temper::cuda
