@@ -1,0 +1,66 @@
+# The simulator (docs/simulator.md): the CUDA back end compiled by g++ under sanitizers, with test/sim in place of
+# the CUDA runtime. test/sim/standins/X.cpp replaces kernels/cuda/X.cpp, or is added if there is none.
+
+.PHONY: sim test-sim
+test: test-sim
+
+ifdef HAVE_CUDA
+
+SIM := $(BUILD)/sim
+SIM_TEST_SOURCES ?= $(wildcard test/sim/*_test.cpp test/sim/*_test.cu)
+SIM_STANDINS := $(wildcard test/sim/standins/*.cpp)
+SIM_REPLACED := $(SIM_STANDINS:test/sim/standins/%=kernels/cuda/%)
+
+# Only code that handles device memory is compiled again, and of that not what is listed in SIM_UNSANITIZED.
+SIM_SOURCES := $(filter-out $(SIM_REPLACED) $(SIM_UNSANITIZED) %_test.cpp, \
+  $(CUDA_SOURCES) $(wildcard src/device/*.cpp src/parallel/*.cpp src/model/*.cpp test/sim/*.cpp) $(SIM_STANDINS))
+SIM_OBJECTS := $(SIM_SOURCES:%=$(SIM)/%.o) \
+  $(filter-out $(patsubst %,$(BUILD)/%.o,$(SIM_SOURCES) $(SIM_REPLACED)),$(OBJECTS))
+
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+SIM_FLAGS = -O1 -g1 $(SANITIZERS) -fno-strict-aliasing -Wno-unknown-pragmas
+$(SIM)/test/sim/scheduler.cpp.o: SIM_FLAGS = -O2 -g1
+$(SIM)/%_test.cpp.o: SIM_FLAGS = -O0 -g1
+
+$(SIM)/%.cpp.o: %.cpp
+	@mkdir -p $(@D)
+	@echo "  SIM   $<"
+	@$(COMPILE) $(CUDA_INCLUDES) $(SIM_FLAGS) -c $< -o $@
+
+# A section for each variable lets shared_memory.ld find the __shared__ ones.
+$(SIM)/%.cu.o: %.cu test/sim/shim.hpp
+	@mkdir -p $(@D)
+	@echo "  SIM   $<"
+	@$(COMPILE) $(CUDA_INCLUDES) $(SIM_FLAGS) -fdata-sections -include test/sim/shim.hpp -x c++ -c $< -o $@
+
+# The simulator's own objects are linked whole: some act before main() and are never called.
+SIM_CORE := $(filter $(SIM)/test/sim/%,$(SIM_OBJECTS))
+$(SIM)/libtemper.a: $(filter-out $(SIM_CORE),$(SIM_OBJECTS))
+	@rm -f $@
+	@$(AR) rcsT $@ $^
+
+define link_sim
+@echo "  LINK  $@"
+@$(CXX) $(LDFLAGS) $(SANITIZERS) -Wl,-T,test/sim/shared_memory.ld $^ $(filter-out -lcudart_static,$(LDLIBS)) \
+  -lboost_context -o $@
+endef
+
+sim: train-sim
+train-sim: $(BUILD)/src/cli/main.cpp.o $(SIM_CORE) $(SIM)/libtemper.a
+	$(link_sim)
+
+$(SIM)/temper-sim-test: $(SIM_TEST_SOURCES:%=$(SIM)/%.o) $(TEST_SUPPORT) $(SIM_CORE) $(SIM)/libtemper.a
+	$(link_sim)
+
+test-sim: $(SIM)/temper-sim-test train train-sim
+	$(SIM)/temper-sim-test
+
+else
+
+sim:
+	$(error The simulator needs the CUDA toolkit's headers, and $(WHY_NO_CUDA))
+
+test-sim:
+	@echo "SKIPPED the simulator's tests: they need the CUDA toolkit's headers, and $(WHY_NO_CUDA)."
+
+endif

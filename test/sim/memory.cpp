@@ -1,0 +1,173 @@
+// Device memory is one range of addresses, which the host cannot touch but while queued work runs.
+// Within it, all but the exact bytes of each live allocation is poisoned for AddressSanitizer.
+#include "test/sim/memory.hpp"
+
+#include <fmt/core.h>
+#include <sanitizer/asan_interface.h>
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "test/sim/sim.hpp"
+
+namespace temper::sim {
+namespace {
+
+constexpr int64_t kAddressBytes = 256 * kGiB;
+constexpr int64_t kGuardBytes = 64 * kKiB;       // on each side of an allocation: several rows of a real model
+constexpr int64_t kSlotMultiple = 64 * kKiB;     // whole pages on any machine
+constexpr int64_t kAlignedOffset = 256;          // an allocation is aligned as CUDA promises, and no better
+constexpr size_t kQuarantinedAllocations = 256;  // an address is reused only after this many more releases
+
+enum class Life : uint8_t { live, disowned, reclaimed };
+
+struct Allocation {
+  int64_t bytes;
+  Life life;
+};
+
+int64_t slot_bytes(int64_t bytes) { return round_up(kAlignedOffset + bytes, kSlotMultiple) + 2 * kGuardBytes; }
+
+struct Memory {
+  Memory() {
+    void* range = mmap(nullptr, kAddressBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (range == MAP_FAILED) fail("cannot reserve addresses for device memory");
+    base = static_cast<std::byte*>(range);
+  }
+
+  std::byte* take_slot(int64_t size) {
+    if (std::vector<std::byte*>& spare = reusable[size]; !spare.empty()) {
+      std::byte* start = spare.back();
+      spare.pop_back();
+      return start;
+    }
+    if (carved + size > kAddressBytes) fail("out of addresses for device memory");
+    std::byte* slot = base + std::exchange(carved, carved + size);
+    __asan_poison_memory_region(slot, size);
+    return slot + kGuardBytes + kAlignedOffset;
+  }
+
+  // The allocation whose slot holds the address.
+  auto around(const void* address) const {
+    auto after = allocations.upper_bound(static_cast<const std::byte*>(address) + kGuardBytes + kAlignedOffset);
+    return after == allocations.begin() ? allocations.end() : --after;
+  }
+
+  void protect(int access) const {
+    if (mprotect(base, carved, access) != 0) fail("cannot change the protection of device memory");
+  }
+
+  std::byte* base;
+  int64_t carved = 0;
+  int64_t used = 0;
+  std::map<const std::byte*, Allocation> allocations;
+  std::vector<std::byte*> unfilled;
+  std::deque<std::byte*> quarantine;
+  std::map<int64_t, std::vector<std::byte*>> reusable;  // by slot size
+  std::map<const std::byte*, int64_t> pinned;
+};
+
+Memory& memory() {
+  static auto* const instance = new Memory;  // outlives every static that holds device memory
+  return *instance;
+}
+
+}  // namespace
+
+void* allocate_device(int64_t bytes) {
+  if (bytes > free_device_bytes()) return nullptr;
+  Memory& m = memory();
+  std::byte* start = m.take_slot(slot_bytes(bytes));
+  __asan_unpoison_memory_region(start, bytes);
+  m.allocations[start] = {bytes, Life::live};
+  m.unfilled.push_back(start);
+  m.used += bytes;
+  return start;
+}
+
+int64_t free_device_bytes() { return kDeviceBytes - memory().used; }
+
+void disown_device(void* start) {
+  Memory& m = memory();
+  const auto found = m.allocations.find(static_cast<std::byte*>(start));
+  if (found == m.allocations.end() || found->second.life != Life::live) {
+    fail(fmt::format("releasing {}, which is not a live device allocation", start));
+  }
+  found->second.life = Life::disowned;
+  m.used -= found->second.bytes;
+}
+
+void reclaim_device(void* start) {
+  Memory& m = memory();
+  Allocation& allocation = m.allocations.at(static_cast<std::byte*>(start));
+  allocation.life = Life::reclaimed;
+  std::memset(start, 0xff, allocation.bytes);
+  __asan_poison_memory_region(start, round_up(allocation.bytes, 8));
+  m.quarantine.push_back(static_cast<std::byte*>(start));
+  if (m.quarantine.size() > kQuarantinedAllocations) {
+    std::byte* oldest = m.quarantine.front();
+    m.quarantine.pop_front();
+    m.reusable[slot_bytes(m.allocations.at(oldest).bytes)].push_back(oldest);
+  }
+}
+
+bool is_device_address(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(memory().base) <
+         static_cast<uintptr_t>(memory().carved);
+}
+
+bool is_device_range(const void* start, int64_t bytes) {
+  if (!is_device_address(start)) return false;
+  const auto& [first, allocation] = *memory().around(start);
+  const int64_t offset = static_cast<const std::byte*>(start) - first;
+  return allocation.life == Life::live && offset >= 0 && bytes >= 0 && offset + bytes <= allocation.bytes;
+}
+
+std::string describe_device_address(const void* address) {
+  if (!is_device_address(address)) return "not device memory";
+  const auto& [first, allocation] = *memory().around(address);
+  const int64_t offset = static_cast<const std::byte*>(address) - first;
+  const std::string what = fmt::format("a device allocation of {} bytes", allocation.bytes);
+  if (offset < 0) return fmt::format("{} bytes before {}", -offset, what);
+  if (offset >= allocation.bytes) return fmt::format("{} bytes past the end of {}", offset - allocation.bytes, what);
+  return fmt::format("{} bytes into {}{}", offset, what, allocation.life == Life::live ? "" : " that was released");
+}
+
+DeviceAccess::DeviceAccess() {
+  Memory& m = memory();
+  m.protect(PROT_READ | PROT_WRITE);
+  for (std::byte* start : m.unfilled) std::memset(start, 0xff, m.allocations.at(start).bytes);
+  m.unfilled.clear();
+}
+
+DeviceAccess::~DeviceAccess() { memory().protect(PROT_NONE); }
+
+void* allocate_pinned(int64_t bytes) {
+  void* start = nullptr;
+  if (bytes > kDeviceBytes || posix_memalign(&start, 256, bytes) != 0) return nullptr;
+  std::memset(start, 0xff, bytes);
+  memory().pinned[static_cast<std::byte*>(start)] = bytes;
+  return start;
+}
+
+void release_pinned(void* start) {
+  if (memory().pinned.erase(static_cast<std::byte*>(start)) == 0) {
+    fail(fmt::format("releasing {}, which is not a live pinned allocation", start));
+  }
+  std::free(start);
+}
+
+bool is_pinned_range(const void* start, int64_t bytes) {
+  const auto& pinned = memory().pinned;
+  const auto after = pinned.upper_bound(static_cast<const std::byte*>(start));
+  if (after == pinned.begin()) return false;
+  const auto& [first, size] = *std::prev(after);
+  return static_cast<const std::byte*>(start) - first + bytes <= size;
+}
+
+}  // namespace temper::sim

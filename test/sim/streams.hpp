@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <functional>
+
+// Nothing runs until the host waits, and then only what it waits for.
+namespace temper::sim {
+
+// All that was queued on a stream up to some moment. A default one is nothing.
+struct Mark {
+  cudaStream_t stream = nullptr;
+  int64_t ticket = 0;  // of the last item; tickets rise across all streams
+};
+
+cudaStream_t create_stream();
+void destroy_stream(cudaStream_t stream);  // its queued work remains
+
+void push_work(cudaStream_t stream, std::function<void()> work);
+void push_wait(cudaStream_t stream, Mark awaited);
+Mark mark_of(cudaStream_t stream);
+
+// Each is one wait of the host.
+void wait_for(Mark mark);
+void wait_for_all_streams();
+
+}  // namespace temper::sim
