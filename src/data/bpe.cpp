@@ -19,17 +19,6 @@ uint64_t next_bpe_serial() {
   return ++count;
 }
 
-// Older files write "a b", newer ones ["a", "b"].
-std::optional<std::pair<std::string_view, std::string_view>> merge_parts(const Json& merge) {
-  const auto text = [](const Json& value) { return std::string_view(value.get_ref<const std::string&>()); };
-  if (merge.is_array() && merge.size() == 2 && merge[0].is_string() && merge[1].is_string()) {
-    return std::pair(text(merge[0]), text(merge[1]));
-  }
-  if (!merge.is_string() || std::ranges::count(text(merge), ' ') != 1) return std::nullopt;
-  const size_t space = text(merge).find(' ');
-  return std::pair(text(merge).substr(0, space), text(merge).substr(space + 1));
-}
-
 struct WordCache {
   struct Hash : std::hash<std::string_view> {
     using is_transparent = void;
@@ -44,8 +33,9 @@ struct WordCache {
 
 }  // namespace
 
-Bpe::Bpe(const Setting& model)
-    : fuse_unknown_(model["fuse_unk"].flag_or(false)),
+Bpe::Bpe(const Setting& model, BpeTables tables)
+    : tokens_(std::move(tables.tokens)),
+      fuse_unknown_(model["fuse_unk"].flag_or(false)),
       ignore_merges_(model["ignore_merges"].flag_or(false)),
       serial_(next_bpe_serial()) {
   if (model["type"].text_or("BPE") != "BPE") model["type"].unsupported("BPE");
@@ -64,16 +54,14 @@ Bpe::Bpe(const Setting& model)
   }
   // With a token for every byte, no character is dropped or fused, so only a merge can join two words.
   words_merge_alone_ = !ignore_merges_ && find(kSpaceMark) && std::ranges::count(byte_ids_, kNone) == 0;
-  read_merges(model["merges"]);
+  read_merges(model["merges"], tables);
 }
 
 void Bpe::read_vocabulary(const Setting& vocabulary) {
   if (!vocabulary.json().is_object()) vocabulary.reject("it must map tokens to ids");
-  for (const auto& [token, value] : vocabulary.json().get_ref<const Json::object_t&>()) {
-    const size_t id = is_token_id(value) ? value.get<int32_t>() : vocabulary[token].token_id();
-    if (id >= tokens_.size()) tokens_.resize(id + 1);
-    if (!tokens_[id].empty()) vocabulary[token].reject(fmt::format("{} has that id too", quote(tokens_[id])));
-    tokens_[id] = token;
+  for (const std::string& left_over : vocabulary.names()) {
+    const Setting id = vocabulary[left_over];
+    id.reject(fmt::format("{} has that id too", quote(token(id.token_id()))));
   }
   ids_.reserve(tokens_.size());
   for (size_t id = 0; id < tokens_.size(); ++id) {
@@ -81,25 +69,27 @@ void Bpe::read_vocabulary(const Setting& vocabulary) {
   }
 }
 
-void Bpe::read_merges(const Setting& merges) {
+void Bpe::read_merges(const Setting& merges, const BpeTables& tables) {
   if (!merges.json().is_array()) merges.reject("it must be a list");
-  merges_.reserve(merges.json().size());
-  std::string joined;
+  if (!merges.json().empty())
+    merges.fail(fmt::format("has {}, which is not two tokens", describe_json(merges.json()[0])));
+  merges_.reserve(tables.merges.size());
   int32_t rank = 0;
-  for (const Json& merge : merges.json()) {
-    const auto parts = merge_parts(merge);
-    if (!parts) merges.items()[rank].reject("it must be two tokens");
+  for (const BpeTables::Merge& merge : tables.merges) {
+    const std::string_view joined = std::string_view(tables.merge_text).substr(merge.begin, merge.end - merge.begin);
+    const std::string_view left = joined.substr(0, merge.middle - merge.begin);
+    const std::string_view right = joined.substr(left.size());
     const auto id_of = [&](std::string_view token) {
       const std::optional<int32_t> id = find(token);
-      if (!id) merges.items()[rank].reject(fmt::format("{} is not in the vocabulary", quote(token)));
+      if (!id)
+        merges.fail(
+            fmt::format("joins {} and {}, but {} is not in the vocabulary", quote(left), quote(right), quote(token)));
       return *id;
     };
-    const auto [left, right] = *parts;
     const int32_t left_id = id_of(left);
     const int32_t right_id = id_of(right);
-    merges_[pair_key(left_id, right_id)] = {rank, id_of(joined.assign(left).append(right))};
+    merges_[pair_key(left_id, right_id)] = {rank++, id_of(joined)};
     if (right.starts_with(kSpaceMark) && !left.ends_with(kSpaceMark)) words_merge_alone_ = false;
-    ++rank;
   }
 }
 

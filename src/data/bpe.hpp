@@ -8,6 +8,7 @@
 
 #include "src/data/pieces.hpp"
 #include "src/data/setting.hpp"
+#include "src/data/tokenizer_json.hpp"
 #include "temper/data/tokenizer.hpp"
 
 namespace temper {
@@ -15,7 +16,7 @@ namespace temper {
 // Byte-pair encoding: tokenizer.json's "model". Threads may share one.
 class Bpe {
  public:
-  explicit Bpe(const Setting& model);
+  Bpe(const Setting& model, BpeTables tables);
   Bpe(const Bpe&) = delete;
   Bpe& operator=(const Bpe&) = delete;
   ~Bpe() = default;
@@ -37,7 +38,7 @@ class Bpe {
   };
 
   void read_vocabulary(const Setting& vocabulary);
-  void read_merges(const Setting& merges);
+  void read_merges(const Setting& merges, const BpeTables& tables);
 
   // Tokens in these count bytes from the start of `word`.
   const std::vector<Token>& cached_tokens(std::string_view word) const;

@@ -44,9 +44,12 @@ std::vector<std::string> Setting::names() const {
   return out;
 }
 
+void Setting::fail(std::string_view problem) const {
+  throw InputError("{}: {} {}", file_, key_.empty() ? "the content" : key_, problem);
+}
+
 void Setting::reject(std::string_view why) const {
-  throw InputError("{}: {} is {}: {}", file_, key_.empty() ? "the content" : key_,
-                   *this ? describe_json(*value_) : "missing", why);
+  fail(fmt::format("is {}: {}", *this ? describe_json(*value_) : "missing", why));
 }
 
 void Setting::unsupported(std::string_view supported) const {

@@ -26,6 +26,8 @@ class Setting {
   std::vector<Setting> items() const;      // of a list; none if null
   std::vector<std::string> names() const;  // of an object; none if null
 
+  // "file: key problem".
+  [[noreturn]] void fail(std::string_view problem) const;
   // "file: key is value: why".
   [[noreturn]] void reject(std::string_view why) const;
   [[noreturn]] void unsupported(std::string_view supported) const;

@@ -73,8 +73,8 @@ struct Tokenizer::Pipeline {
   std::map<int32_t, std::string> added_text;
   std::optional<int32_t> eos_id;
 
-  explicit Pipeline(const TokenizerFiles& files)
-      : bpe(files.pipeline()["model"]),
+  explicit Pipeline(TokenizerFiles files)
+      : bpe(files.pipeline()["model"], files.take_tables()),
         normalizer(make_normalizer(files.pipeline()["normalizer"])),
         pre_tokenizer(make_pre_tokenizer(files.pipeline()["pre_tokenizer"])),
         surround(read_post_processor(files.pipeline()["post_processor"])),

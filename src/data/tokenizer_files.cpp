@@ -17,6 +17,13 @@ constexpr std::string_view kTokenizerClasses = R"json({
     "byte_fallback": true,
     "special": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
   },
+  "CodeLlamaTokenizer": {
+    "normalizer": null,
+    "pre_tokenizer": {"type": "Metaspace", "replacement": "\u2581", "split": false},
+    "byte_fallback": true,
+    "special": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>",
+                "additional_special_tokens": ["\u2581<PRE>", "\u2581<MID>", "\u2581<SUF>", "\u2581<EOT>"]}
+  },
   "GPT2Tokenizer": {
     "normalizer": null,
     "pre_tokenizer": {"type": "ByteLevel"},
@@ -59,8 +66,9 @@ TokenizerFiles::JsonFile TokenizerFiles::read(Repository& model, const std::stri
   return result;
 }
 
-TokenizerFiles::TokenizerFiles(Repository& model) : tokenizer_(read(model, "tokenizer.json")) {
-  if (tokenizer_.json.is_null()) {
+TokenizerFiles::TokenizerFiles(Repository& model) {
+  const std::optional<fs::path> path = model.find("tokenizer.json");
+  if (!path) {
     throw InputError(
         "{0} has no tokenizer.json. Copy it from the model that this one was made from. If there is a tokenizer.model "
         "or "
@@ -68,6 +76,7 @@ TokenizerFiles::TokenizerFiles(Repository& model) : tokenizer_(read(model, "toke
         "T.from_pretrained('{0}').save_pretrained('{0}')\"",
         model.name());
   }
+  tokenizer_ = {.json = read_tokenizer_json(*path, tables_), .name = path->string()};
   config_ = read(model, "tokenizer_config.json");
   model_config_ = read(model, "config.json");
   if (!config_.root()["added_tokens_decoder"]) special_tokens_map_ = read(model, "special_tokens_map.json");
@@ -89,10 +98,11 @@ void TokenizerFiles::apply_class() {
   }
   Json recipe = std::move(parse_json(kTokenizerClasses, "tokenizer classes")[name]);
   if (recipe.is_null())
-    declared.unsupported("LlamaTokenizer, GPT2Tokenizer, PreTrainedTokenizerFast and TokenizersBackend");
+    declared.unsupported(
+        "LlamaTokenizer, CodeLlamaTokenizer, GPT2Tokenizer, PreTrainedTokenizerFast and TokenizersBackend");
 
-  if (name == "LlamaTokenizer") {
-    const char* scheme = config["legacy"].flag_or(false) ? "always" : "first";
+  if (name != "GPT2Tokenizer") {
+    const char* scheme = name == "LlamaTokenizer" && config["legacy"].flag_or(false) ? "always" : "first";
     recipe["pre_tokenizer"]["prepend_scheme"] = config["add_prefix_space"].flag_or(true) ? scheme : "never";
   } else {
     recipe["pre_tokenizer"]["add_prefix_space"] = config["add_prefix_space"].flag_or(false);
@@ -136,6 +146,9 @@ std::vector<AddedToken> TokenizerFiles::added_tokens() const {
   for (const Setting& entry : in_id_order(in_config)) add(entry, false);
   for (const char* key : {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
     if (const Setting entry = special(key)) add(entry, true);
+  }
+  for (const std::string& key : config_.root().names()) {
+    if (key.ends_with("_token") && special(key).json().is_string()) add(special(key), true);  // image_token, say
   }
   for (const char* key : {"extra_special_tokens", "additional_special_tokens"}) {
     const Setting extra = special(key);

@@ -6,6 +6,7 @@
 
 #include "src/data/added_tokens.hpp"
 #include "src/data/setting.hpp"
+#include "src/data/tokenizer_json.hpp"
 #include "temper/formats/repository.hpp"
 
 namespace temper {
@@ -18,6 +19,7 @@ class TokenizerFiles {
 
   // tokenizer.json, with what the class replaces replaced.
   Setting pipeline() const { return tokenizer_.root(); }
+  BpeTables take_tables() { return std::move(tables_); }
 
   // In the order in which those outside the vocabulary get their ids, which are not yet set.
   std::vector<AddedToken> added_tokens() const;
@@ -38,6 +40,7 @@ class TokenizerFiles {
   void apply_class();
   Setting special(const std::string& key) const;
 
+  BpeTables tables_;
   JsonFile tokenizer_;
   JsonFile config_;
   JsonFile special_tokens_map_;

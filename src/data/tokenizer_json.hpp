@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "temper/core/json.hpp"
+
+namespace temper {
+
+// model.vocab and model.merges, which are nearly all of a tokenizer.json.
+struct BpeTables {
+  // A merge's two tokens are merge_text[begin, middle) and [middle, end), so its result is [begin, end).
+  struct Merge {
+    size_t begin;
+    size_t middle;
+    size_t end;
+  };
+
+  std::vector<std::string> tokens;  // by id; empty where there is none
+  std::vector<Merge> merges;        // by rank
+  std::string merge_text;
+};
+
+// Puts the tables into `tables` as they are parsed, which is several times faster than building them as JSON.
+// Returns the rest. Entries that do not fit the tables are left in it, to be reported.
+Json read_tokenizer_json(const fs::path& path, BpeTables& tables);
+
+}  // namespace temper
