@@ -19,14 +19,14 @@ bool is_file(const fs::path& path) {
   return fs::is_regular_file(path, ignored);
 }
 
-std::vector<std::string> list_folder(const fs::path& folder) {
+std::vector<std::string> list_folder(const fs::path& folder, int max_depth) {
   std::vector<std::string> names;
   try {
     fs::recursive_directory_iterator entry(folder, fs::directory_options::follow_directory_symlink);
     for (; entry != fs::recursive_directory_iterator(); ++entry) {
       if (!entry->is_directory()) {
         names.push_back(entry->path().lexically_relative(folder).generic_string());
-      } else if (entry->path().filename().string().starts_with('.')) {
+      } else if (entry.depth() == max_depth || entry->path().filename().string().starts_with('.')) {
         entry.disable_recursion_pending();
       }
     }

@@ -20,8 +20,9 @@ fs::path incomplete_path(const fs::path& blob) { return blob.string() + ".incomp
 class DownloadProgress {
  public:
   DownloadProgress(const BlobDownload& download, int64_t done)
-      : bar_("Downloading " + download.label), size_(download.size), done_at_start_(done) {
-    if (log::is_terminal()) return;
+      : bar_(fs::path(download.label).filename()), size_(download.size), done_at_start_(done) {
+    if (log::is_terminal() && size_ < 100 * kMiB)
+      return;  // a long wait gets its full name, for which the bar has no room
     log::info("Downloading {} ({}{})", download.label, format_bytes(size_),
               done > 0 ? ", of which " + format_bytes(done) + " is here already" : "");
   }

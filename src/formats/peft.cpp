@@ -44,7 +44,8 @@ void check_plain_lora(const Json& json, const JsonFields& fields) {
     const bool serves_another_key =
         is_one_of(key, {"layers_pattern", "megatron_core", "qalora_group_size", "eva_config", "loftq_config",
                         "corda_config", "astra_config", "lora_ga_config"});
-    if (read || descriptive || serves_another_key || is_switched_off(value)) continue;
+    const bool on_with_defaults = value.is_object() && (key.ends_with("_config") || key.starts_with("use_"));
+    if (read || descriptive || serves_another_key || (is_switched_off(value) && !on_with_defaults)) continue;
     fields.refuse(key, "only plain LoRA is supported, with one rank and alpha and the same targets in every layer");
   }
 }

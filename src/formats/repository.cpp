@@ -1,5 +1,7 @@
 #include "temper/formats/repository.hpp"
 
+#include <algorithm>
+
 #include "src/formats/folder.hpp"
 #include "src/formats/hub_repository.hpp"
 #include "temper/core/error.hpp"
@@ -27,27 +29,42 @@ class FolderRepository final : public Repository {
   std::vector<std::string> list() override { return list_folder(folder_); }
 
  private:
+  std::vector<std::string> glance() override { return list_folder(folder_, /*max_depth=*/1); }
+
   std::string name_;
   fs::path folder_;
 };
+
+// What the user may have named instead of the right folder.
+std::string hint_for_missing(const std::string& file, const std::vector<std::string>& present) {
+  const auto has = [&](std::string_view ending) {
+    return std::ranges::any_of(present, [&](const std::string& name) { return name.ends_with(ending); });
+  };
+  for (const std::string& name : present) {
+    if (name.ends_with("/" + file))
+      return ", but there is one in " + quote(name.substr(0, name.size() - file.size() - 1));
+  }
+  if (file != "config.json") return "";
+  if (has("adapter_config.json")) {
+    return ". This is a LoRA adapter: set model.path to the base model that its adapter_config.json names, and "
+           "lora.init_from to the adapter";
+  }
+  if (has("params.json")) return ". This is Meta's original layout: name the model's Hugging Face version";
+  if (has(".gguf")) return ". Temper does not read GGUF: name the Hugging Face model that it was made from";
+  return "";
+}
 
 }  // namespace
 
 fs::path Repository::get(const std::string& file) {
   if (std::optional<fs::path> path = find(file)) return *path;
-  if (file == "config.json" && find("adapter_config.json")) {
-    throw InputError(
-        "{}: this is a LoRA adapter, not a model. Set model.path to the base model that its adapter_config.json "
-        "names, and lora.init_from to the adapter",
-        name());
+  std::string hint;
+  try {
+    hint = hint_for_missing(file, glance());
+  } catch (const std::runtime_error&) {
+    hint = "";  // the missing file is the news, not that the folder cannot be listed
   }
-  if (file == "config.json" && find("params.json")) {
-    throw InputError(
-        "{}: there is a params.json but no config.json: this is Meta's original layout. Name the model's Hugging Face "
-        "version; for Llama 2 its name ends in -hf",
-        name());
-  }
-  throw InputError("{}: there is no {}{}", name(), printable(file), absence_note());
+  throw InputError("{}: there is no {}{}{}", name(), printable(file), absence_note(), hint);
 }
 
 std::vector<fs::path> Repository::get_all(const std::vector<std::string>& files) {

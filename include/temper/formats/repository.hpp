@@ -38,6 +38,10 @@ class Repository {
 
   // What to add to a message that a file is missing, if it may only be missing from the cache.
   virtual std::string absence_note() const { return {}; }
+
+ protected:
+  // The files at the top and one folder down, or more. It must be quick even if the user named a whole disk.
+  virtual std::vector<std::string> glance() { return list(); }
 };
 
 enum class RepositoryKind : uint8_t { model, dataset };

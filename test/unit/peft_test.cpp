@@ -1,0 +1,123 @@
+#include "temper/formats/peft.hpp"
+
+#include <cstring>
+
+#include "test/support/support.hpp"
+
+namespace temper {
+namespace {
+
+// An adapter of rank 4 on v_proj and gate_proj, in two layers.
+struct AdapterFolder {
+  testing::TempDir folder;
+  std::vector<TensorSpec> specs;
+
+  AdapterFolder() {
+    for (const char* module : {"model.layers.0.self_attn.v_proj", "model.layers.0.mlp.gate_proj",
+                               "model.layers.1.self_attn.v_proj", "model.layers.1.mlp.gate_proj"}) {
+      specs.push_back({adapter_tensor_name(module, LoraMatrix::a), DType::f32, {4, 6}});
+      specs.push_back({adapter_tensor_name(module, LoraMatrix::b), DType::f32, {10, 4}});
+    }
+    write();
+  }
+
+  void write(bool rank_stabilized = false) const {
+    write_adapter(folder.path(), {4, 6.5, 0.25, rank_stabilized, {"v_proj", "gate_proj"}}, "org/base", specs,
+                  [](const TensorSpec&, int64_t, std::span<std::byte> out) { std::memset(out.data(), 0, out.size()); });
+  }
+
+  Adapter read() const {
+    return read_adapter(*open_repository(folder.path(), RepositoryKind::model, "lora.init_from"));
+  }
+
+  // With only the needed keys in adapter_config.json, then `more`, whose keys win.
+  Adapter read_with(std::string_view more) const {
+    folder.write(
+        "adapter_config.json",
+        fmt::format(R"({{"peft_type": "LORA", "r": 4, "target_modules": ["v_proj", "gate_proj"], {}}})", more));
+    return read();
+  }
+};
+
+}  // namespace
+
+TEST_CASE_FIXTURE(AdapterFolder, "peft: an adapter reads back as written") {
+  const Adapter adapter = read();
+  CHECK(adapter.config.rank == 4);
+  CHECK(adapter.config.dropout == 0.25);
+  CHECK(adapter.config.scale() == 1.625);
+  CHECK(adapter.tensors.by_name.contains("base_model.model.model.layers.1.mlp.gate_proj.lora_B.weight"));
+  write(/*rank_stabilized=*/true);
+  CHECK(read().config.scale() == 3.25);
+}
+
+TEST_CASE_FIXTURE(AdapterFolder, "peft: every spelling of the targets, and settings that are off") {
+  for (const char* keys : {
+           R"("target_modules": ["gate_proj", "self_attn.v_proj", "in_no_llama", "proj"])",
+           R"("target_modules": ["model.layers.0.self_attn.v_proj", "1.self_attn.v_proj", "gate_proj"])",
+           R"("target_modules": ".*\\.(v|gate)_proj|.*\\.q")",
+           R"("target_modules": "all-linear", "exclude_modules": ".*(q|k|o|up|down)_proj")",
+           R"("use_dora": false, "rank_pattern": {}, "modules_to_save": null, "a_later_feature": [])",
+           R"("init_lora_weights": "gaussian", "megatron_core": "megatron.core", "qalora_group_size": 16)",
+       }) {
+    INFO(std::string(keys));
+    const AdapterConfig config = read_with(keys).config;
+    CHECK(config.targets == std::vector<std::string>{"v_proj", "gate_proj"});
+    CHECK(config.alpha == 8);
+  }
+}
+
+TEST_CASE_FIXTURE(AdapterFolder, "peft: settings that would change the result are refused") {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"("peft_type": "IA3")", "peft_type is \"IA3\""},
+      {R"("task_type": "SEQ_CLS")", "task_type is \"SEQ_CLS\""},
+      {R"("use_dora": true)", "use_dora is true"},
+      {R"("bias": "all")", "bias is \"all\""},
+      {R"("init_lora_weights": "pissa_niter_4")", "init_lora_weights is \"pissa_niter_4\""},
+      {R"("alpha_pattern": {"v_proj": 2})", "alpha_pattern is {\"v_proj\":2}"},
+      {R"("layers_to_transform": 0)", "layers_to_transform is 0"},
+      {R"("modules_to_save": ["lm_head"])", "modules_to_save is [\"lm_head\"]"},
+      {R"("kasa_config": {})", "kasa_config is {}"},
+      {R"("a_later_feature": true)", "a_later_feature is true"},
+      {R"("r": 8)", "has shape [4,6], but r is 8"},
+      {R"("lora_alpha": "16")", "lora_alpha is \"16\""},
+      {R"("lora_dropout": 1)", "lora_dropout is 1"},
+      {R"("target_modules": ["v_proj"])", "leaves out model.layers.0.mlp.gate_proj"},
+      {R"("target_modules": ["v_proj", "0.mlp.gate_proj"])", "leaves out model.layers.1.mlp.gate_proj"},
+      {R"("target_modules": "all-linear")", "includes model.layers.0.self_attn.q_proj"},
+      {R"("target_modules": ["v_proj", "gate_proj", "lm_head"])", "LoRA on lm_head"},
+      {R"("target_modules": "(v_proj")", "not a regular expression"},
+      {R"("target_modules": [1])", "target_modules is [1]"}};
+  for (const auto& row : cases) {
+    testing::check_input_error([&] { read_with(row.first); }, {row.second, "adapter_config.json"});
+  }
+}
+
+TEST_CASE_FIXTURE(AdapterFolder, "peft: tensors that are not plain LoRA in every layer are refused") {
+  std::string named;
+  SUBCASE("a target that one layer lacks") {
+    named = specs[6].name;
+    specs.resize(6);
+  }
+  SUBCASE("an A with no B") {
+    named = specs.back().name;
+    specs.pop_back();
+  }
+  SUBCASE("DoRA's magnitudes") {
+    named = "base_model.model.model.layers.0.self_attn.v_proj.lora_magnitude_vector";
+    specs.push_back({named, DType::f32, {10}});
+  }
+  SUBCASE("the head") {
+    named = adapter_tensor_name("lm_head", LoraMatrix::a);
+    specs.push_back({named, DType::f32, {4, 6}});
+  }
+  write();
+  testing::check_input_error([&] { read(); }, {named, "adapter_model.safetensors"});
+}
+
+TEST_CASE_FIXTURE(AdapterFolder, "peft: a pickled adapter says how to convert it") {
+  fs::rename(folder / "adapter_model.safetensors", folder / "adapter_model.bin");
+  testing::check_input_error([&] { read(); }, {"adapter_model.bin", "save_pretrained"});
+}
+
+}  // namespace temper
