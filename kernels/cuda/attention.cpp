@@ -1,0 +1,127 @@
+#include "kernels/cuda/attention.hpp"
+
+#include "kernels/cuda/attention_cudnn.hpp"
+#include "kernels/cuda/attention_portable.hpp"
+#include "kernels/cuda/attention_sizes.hpp"
+#include "kernels/cuda/check.hpp"
+#include "kernels/cuda/self_check.hpp"
+
+namespace temper::cuda {
+namespace {
+
+void zero_filler(std::initializer_list<Tensor> tensors, const Sequences& sequences, cudaStream_t stream) {
+  for (const Tensor& tensor : tensors) {
+    const Tensor filler = tensor.slice_rows(sequences.tokens(), tensor.rows() - sequences.tokens());
+    if (filler.rows() > 0) check(cudaMemsetAsync(filler.data(), 0, filler.bytes(), stream), "cudaMemsetAsync");
+  }
+}
+
+// Llama's head size with grouped queries, on uneven lengths that cross a tile and include 1. They leave spare slots
+// and filler rows, and take two calls where cuDNN pads.
+void check_against_portable(CudnnAttention& library, cudaStream_t stream) {
+  constexpr Heads kHeads{4, 2, 128};
+  constexpr int32_t kStarts[] = {0, 5, 6, 72, 75, 82};
+  constexpr int64_t kRows = 128;
+  constexpr float kTolerance = 2e-2F;  // cuDNN rounds p and ds to bf16, as well as its results
+
+  SelfCheck scratch(stream);
+  const Sequences sequences{scratch.integers(kStarts), kStarts};
+  const Tensor qkv = scratch.random(DType::bf16, {kRows, kHeads.qkv_width()}, 2);
+  const Tensor dout = scratch.random(DType::bf16, {kRows, kHeads.query_width()}, 1);
+  const Tensor workspace =
+      scratch.blank(DType::u8, {1, attention_workspace_bytes({kRows, kHeads, DType::bf16, /*backward=*/true})});
+
+  struct Results {
+    Tensor out;
+    Tensor lse;
+    AttentionGradients d;
+  };
+  const auto results = [&] {
+    const auto rows_of = [&](DType dtype, int64_t width) { return scratch.blank(dtype, {kRows, width}); };
+    return Results{rows_of(DType::bf16, kHeads.query_width()),
+                   rows_of(DType::f32, kHeads.query),
+                   {rows_of(DType::bf16, kHeads.query_width()), rows_of(DType::bf16, kHeads.key_width()),
+                    rows_of(DType::bf16, kHeads.key_width())}};
+  };
+  const Results got = results();
+  const Results wanted = results();
+
+  library.forward(got.out, got.lse, qkv, sequences, kHeads, workspace);
+  portable_attention(wanted.out, wanted.lse, qkv, sequences, kHeads, stream);
+  zero_filler({got.out, got.lse, wanted.out, wanted.lse}, sequences, stream);
+  scratch.expect_close(library.name(), "out", got.out, wanted.out, kTolerance);
+  scratch.expect_close(library.name(), "lse", got.lse, wanted.lse, 1e-3F);
+
+  library.backward(got.d, dout, qkv, got.out, got.lse, sequences, kHeads, workspace);
+  portable_attention_backward(wanted.d, dout, qkv, wanted.out, wanted.lse, sequences, kHeads, workspace, stream);
+  zero_filler({got.d.q, got.d.k, got.d.v, wanted.d.q, wanted.d.k, wanted.d.v}, sequences, stream);
+  scratch.expect_close(library.name(), "dq", got.d.q, wanted.d.q, kTolerance);
+  scratch.expect_close(library.name(), "dk", got.d.k, wanted.d.k, kTolerance);
+  scratch.expect_close(library.name(), "dv", got.d.v, wanted.d.v, kTolerance);
+}
+
+// The kind of call that this is, if it is one that cuDNN is not meant for.
+std::optional<std::string> outside_cudnn(std::initializer_list<ConstTensor> tensors, Heads heads, int sm_version) {
+  if (tensors.begin()->dtype() != DType::bf16) return "fp32";
+  if (!cudnn_serves_head_size(heads.dim, sm_version)) return fmt::format("head size {}", heads.dim);
+  for (const ConstTensor& tensor : tensors) {
+    if (reinterpret_cast<uintptr_t>(tensor.data()) % 16 != 0) return "tensors not aligned to 16 bytes";
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Attention::Attention(const CudaContext& context) : context_(context), path_("attention", context.options.attention) {
+  if (context.options.attention == PathChoice::portable) return;
+  if (context.options.deterministic) {
+    path_.pass_over("deterministic runs");  // cuDNN's deterministic backward wants gigabytes, where it has one
+    return;
+  }
+  try {
+    auto library = std::make_unique<CudnnAttention>(context);
+    check_against_portable(*library, context.stream);
+    path_.opened(library->name());
+    library_ = std::move(library);
+  } catch (const LibraryError& error) {
+    path_.give_way(error);
+  }
+}
+
+Attention::~Attention() = default;
+
+template <class Call>
+bool Attention::try_library(std::initializer_list<ConstTensor> tensors, Heads heads, Call call) {
+  if (!library_) return false;
+  if (const auto kind = outside_cudnn(tensors, heads, context_.sm_version)) {
+    path_.pass_over(*kind);
+    return false;
+  }
+  try {
+    call();
+    path_.served();
+    return true;
+  } catch (const LibraryError& error) {
+    path_.give_way(error);
+    return false;
+  }
+}
+
+void Attention::forward(Tensor out, Tensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads,
+                        Tensor workspace) {
+  if (!try_library({qkv, out, lse}, heads, [&] { library_->forward(out, lse, qkv, sequences, heads, workspace); })) {
+    portable_attention(out, lse, qkv, sequences, heads, context_.stream);
+  }
+  zero_filler({out, lse}, sequences, context_.stream);
+}
+
+void Attention::backward(const AttentionGradients& d, ConstTensor dout, ConstTensor qkv, ConstTensor out,
+                         ConstTensor lse, const Sequences& sequences, Heads heads, Tensor workspace) {
+  if (!try_library({qkv, out, lse, dout, d.q, d.k, d.v}, heads,
+                   [&] { library_->backward(d, dout, qkv, out, lse, sequences, heads, workspace); })) {
+    portable_attention_backward(d, dout, qkv, out, lse, sequences, heads, workspace, context_.stream);
+  }
+  zero_filler({d.q, d.k, d.v}, sequences, context_.stream);
+}
+
+}  // namespace temper::cuda

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cublasLt.h>
+
+#include <string>
+
+namespace temper::cuda {
+
+// The functions of cuBLASLt that we call.
+struct CublasLtApi {
+  std::string name;         // "cuBLASLt 13.1.0"
+  std::string description;  // and where it is
+
+  decltype(&cublasLtCreate) create;
+  decltype(&cublasLtDestroy) destroy;
+  decltype(&cublasLtGetStatusName) status_name;
+  decltype(&cublasLtMatmulDescCreate) create_operation;
+  decltype(&cublasLtMatmulDescSetAttribute) set_operation;
+  decltype(&cublasLtMatmulDescDestroy) destroy_operation;
+  decltype(&cublasLtMatrixLayoutCreate) create_layout;
+  decltype(&cublasLtMatrixLayoutDestroy) destroy_layout;
+  decltype(&cublasLtMatmulPreferenceCreate) create_preference;
+  decltype(&cublasLtMatmulPreferenceSetAttribute) set_preference;
+  decltype(&cublasLtMatmulPreferenceDestroy) destroy_preference;
+  decltype(&cublasLtMatmulAlgoGetHeuristic) find_algorithms;
+  decltype(&cublasLtMatmul) matmul;
+};
+
+// Or a LibraryError. The simulator has its own.
+CublasLtApi open_cublaslt();
+
+}  // namespace temper::cuda

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "temper/core/random.hpp"
+#include "temper/core/tensor.hpp"
+
+namespace temper::cuda {
+
+// Small tensors for comparing a library with a portable kernel at start-up, before there is an arena.
+// They last as long as the object.
+class SelfCheck {
+ public:
+  explicit SelfCheck(cudaStream_t stream) : stream_(stream) {}
+
+  Tensor blank(DType dtype, Shape shape);  // all bits set, which is NaN
+  Tensor random(DType dtype, Shape shape, float bound);
+  Tensor copy(ConstTensor tensor);  // contiguous
+  Tensor integers(std::span<const int32_t> values);
+
+  // A LibraryError unless each element is within tolerance · (the largest of `wanted`). Both are contiguous.
+  void expect_close(std::string_view library, std::string_view what, ConstTensor got, ConstTensor wanted,
+                    float tolerance) const;
+
+ private:
+  void transfer(void* to, const void* from, int64_t bytes, cudaMemcpyKind kind) const;
+  std::vector<float> download(ConstTensor tensor) const;
+
+  cudaStream_t stream_;
+  RandomKey key_{0, RandomUse::tests};
+  std::vector<std::unique_ptr<void, cudaError_t (*)(void*)>> allocations_;
+};
+
+}  // namespace temper::cuda

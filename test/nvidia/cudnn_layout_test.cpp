@@ -1,0 +1,78 @@
+#include "kernels/cuda/cudnn_layout.hpp"
+
+#include <set>
+
+#include "kernels/cuda/attention_sizes.hpp"
+#include "test/sim/standins/cudnn_workspace.hpp"
+#include "test/support/support.hpp"
+
+namespace temper::cuda {
+namespace {
+
+// Lengths from 1 to `longest`, most of them short, as in instruction data.
+std::vector<int32_t> random_starts(RandomKey key, int count, int longest) {
+  std::vector<int32_t> starts{0};
+  for (int i = 0; i < count; ++i) {
+    const float x = key.uniform(i);
+    starts.push_back(starts.back() + 1 + static_cast<int>(x * x * static_cast<float>(longest - 1)));
+  }
+  return starts;
+}
+
+TEST_CASE("cudnn_layout: calls cover every sequence once, within the planned workspace") {
+  const RandomKey key(1, RandomUse::tests);
+  for (const int sm_version : {80, 89, 90, 100, 120}) {
+    for (const Heads heads : {Heads{32, 32, 128}, Heads{32, 8, 128}, Heads{2, 1, 24}}) {
+      for (const auto& [count, longest] : {std::pair{1, 1}, {16, 600}, {3, 9000}, {700, 4}, {300, 3000}}) {
+        const std::vector<int32_t> starts = random_starts(key[count], count, longest);
+        const Sequences sequences{{}, starts};
+        const int64_t rows = round_up(sequences.tokens(), kRowMultiple);
+        for (const bool backward : {false, true}) {
+          INFO(fmt::format("sm_{}, {} key heads, {} sequences, backward {}", sm_version, heads.key_value, count,
+                           backward));
+          int next = 0;
+          for (const auto& [first, served, shape] : cudnn_calls(sequences, rows, heads, backward, sm_version)) {
+            REQUIRE(first == next);
+            REQUIRE(served <= shape.slots);
+            REQUIRE(shape.slots <= kMostCudnnSlots);
+            for (; next < first + served; ++next) REQUIRE(sequences.length(next) <= shape.longest);
+            REQUIRE(cudnn_workspace_offset(shape) + sim::cudnn_workspace_bytes(cudnn_graph(shape), sm_version) <=
+                    attention_workspace_bytes({rows, heads, DType::bf16, backward}));
+          }
+          CHECK(next == count);
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("cudnn_layout: a thousand steps of 16 uneven examples need few plans") {
+  const RandomKey key(2, RandomUse::tests);
+  for (const auto& [sm_version, most_plans] : {std::pair{90, 12U}, {80, 18U}}) {
+    std::set<CudnnShape> shapes;
+    for (int step = 0; step < 1000; ++step) {
+      const std::vector<int32_t> starts = random_starts(key[step], 16, 600);
+      for (const bool backward : {false, true}) {
+        const int64_t rows = round_up(starts.back(), kRowMultiple);
+        for (const CudnnCall& call : cudnn_calls({{}, starts}, rows, {32, 8, 128}, backward, sm_version)) {
+          shapes.insert(call.shape);
+        }
+      }
+    }
+    CHECK(shapes.size() <= most_plans);
+  }
+}
+
+TEST_CASE("cudnn_layout: the planned workspace never shrinks as rows grow") {
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    int64_t before = 0;
+    for (int64_t rows = kRowMultiple; rows < 20000; rows += kRowMultiple) {
+      const int64_t bytes = attention_workspace_bytes({rows, {32, 8, 128}, dtype, /*backward=*/true});
+      REQUIRE(bytes >= before);
+      before = bytes;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace temper::cuda

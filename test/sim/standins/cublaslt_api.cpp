@@ -1,0 +1,273 @@
+// Stands in for cuBLASLt. A call that its manual forbids ends the process, so that no fallback can hide it.
+#include "kernels/cuda/cublaslt_api.hpp"
+
+#include <array>
+#include <bit>
+#include <cstring>
+#include <vector>
+
+#include "kernels/cuda/shared_library.hpp"
+#include "temper/core/numeric.hpp"
+#include "test/sim/standins/library_faults.hpp"
+
+namespace temper::cuda {
+namespace {
+namespace lt {
+
+using sim::LibraryFault;
+
+LibraryFault next_fault = LibraryFault::none;  // of the handle about to be created
+
+struct Handle {
+  LibraryFault fault;
+};
+
+struct Operation {
+  bool transpose_a = false;
+  bool transpose_b = false;
+};
+
+// Column-major.
+struct Layout {
+  int64_t element_bytes() const { return type == CUDA_R_16BF ? 2 : 4; }
+  int64_t span_bytes() const { return ((cols - 1) * leading + rows) * element_bytes(); }
+
+  float get(const void* data, int64_t row, int64_t col) const {
+    const int64_t i = col * leading + row;
+    return type == CUDA_R_16BF ? widen(static_cast<const BFloat16*>(data)[i]) : static_cast<const float*>(data)[i];
+  }
+
+  void set(void* data, int64_t row, int64_t col, float value) const {
+    if (type == CUDA_R_16BF) {
+      static_cast<BFloat16*>(data)[col * leading + row] = round_to_bf16(value);
+    } else {
+      static_cast<float*>(data)[col * leading + row] = value;
+    }
+  }
+
+  cudaDataType_t type;
+  int64_t rows;
+  int64_t cols;
+  int64_t leading;
+};
+
+// With the library's defaults. The algorithm that the heuristic returns needs all that its preference allows.
+struct Preference {
+  uint64_t workspace_bytes = 0;
+  std::array<uint32_t, 4> alignments = {256, 256, 256, 256};
+  uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_MASK;
+};
+
+struct Algorithm {
+  Preference needs;
+  std::array<int64_t, 3> sizes;  // m, n and k that it was chosen for
+};
+static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
+
+void demand(bool condition, std::string_view rule) {
+  if (!condition) sim::fail(fmt::format("cuBLASLt: {}", rule));
+}
+
+template <class T, class Opaque>
+T& as(Opaque* opaque) {
+  demand(opaque != nullptr, "a handle or descriptor is null");
+  return *reinterpret_cast<T*>(opaque);
+}
+
+template <class T, class Opaque>
+cublasStatus_t create(Opaque** opaque, T value) {
+  *opaque = reinterpret_cast<Opaque*>(new T(value));
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+template <class T, class Opaque>
+cublasStatus_t destroy(Opaque* opaque) {
+  delete &as<T>(opaque);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+template <class T>
+T attribute_value(const void* buffer, size_t bytes) {
+  demand(buffer != nullptr && bytes == sizeof(T), "an attribute has the wrong size");
+  T value;
+  std::memcpy(&value, buffer, sizeof value);
+  return value;
+}
+
+cublasStatus_t create_operation(cublasLtMatmulDesc_t* operation, cublasComputeType_t compute, cudaDataType_t scale) {
+  demand(compute == CUBLAS_COMPUTE_32F && scale == CUDA_R_32F, "compute and scale types must be plain fp32");
+  return create(operation, Operation{});
+}
+
+cublasStatus_t set_operation(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute,
+                             const void* buffer, size_t bytes) {
+  const bool is_a = attribute == CUBLASLT_MATMUL_DESC_TRANSA;
+  demand(is_a || attribute == CUBLASLT_MATMUL_DESC_TRANSB, "the stand-in lacks this attribute of an operation");
+  const auto value = attribute_value<int32_t>(buffer, bytes);
+  demand(value == CUBLAS_OP_N || value == CUBLAS_OP_T, "an operand is either transposed or not");
+  (is_a ? as<Operation>(operation).transpose_a : as<Operation>(operation).transpose_b) = value == CUBLAS_OP_T;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t create_layout(cublasLtMatrixLayout_t* layout, cudaDataType type, uint64_t rows, uint64_t cols,
+                             int64_t leading) {
+  demand(type == CUDA_R_16BF || type == CUDA_R_32F, "the stand-in lacks this type");
+  demand(rows > 0 && cols > 0, "a matrix is empty");
+  demand(leading >= static_cast<int64_t>(rows), "the leading dimension is less than the rows");
+  return create(layout, Layout{type, static_cast<int64_t>(rows), static_cast<int64_t>(cols), leading});
+}
+
+cublasStatus_t set_preference(cublasLtMatmulPreference_t opaque, cublasLtMatmulPreferenceAttributes_t attribute,
+                              const void* buffer, size_t bytes) {
+  auto& preference = as<Preference>(opaque);
+  if (attribute == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES) {
+    preference.workspace_bytes = attribute_value<uint64_t>(buffer, bytes);
+  } else if (attribute == CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK) {
+    preference.reductions = attribute_value<uint32_t>(buffer, bytes);
+  } else {
+    const int operand = attribute - CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES;
+    demand(operand >= 0 && operand < 4, "the stand-in lacks this attribute of a preference");
+    preference.alignments[operand] = attribute_value<uint32_t>(buffer, bytes);
+    demand(std::has_single_bit(preference.alignments[operand]), "an alignment is not a power of two");
+  }
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+// d = alpha · op(a) · op(b) + beta · c
+struct Product {
+  Product(cublasLtMatmulDesc_t op, cublasLtMatrixLayout_t a_layout, cublasLtMatrixLayout_t b_layout,
+          cublasLtMatrixLayout_t c_layout, cublasLtMatrixLayout_t d_layout)
+      : operation(as<Operation>(op)),
+        a(as<Layout>(a_layout)),
+        b(as<Layout>(b_layout)),
+        c(as<Layout>(c_layout)),
+        d(as<Layout>(d_layout)),
+        depth(operation.transpose_a ? a.rows : a.cols) {
+    demand((operation.transpose_a ? a.cols : a.rows) == d.rows && (operation.transpose_b ? b.rows : b.cols) == d.cols &&
+               (operation.transpose_b ? b.cols : b.rows) == depth && c.rows == d.rows && c.cols == d.cols,
+           "the shapes do not match");
+    demand(a.type == b.type && c.type == d.type && (d.type == CUDA_R_32F || a.type == CUDA_R_16BF),
+           "this combination of types is not supported");
+  }
+
+  std::array<int64_t, 3> sizes() const { return {d.rows, d.cols, depth}; }
+
+  Operation operation;
+  Layout a;
+  Layout b;
+  Layout c;
+  Layout d;
+  int64_t depth;
+};
+
+cublasStatus_t find_algorithms(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation, cublasLtMatrixLayout_t a,
+                               cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                               cublasLtMatmulPreference_t preference, int wanted,
+                               cublasLtMatmulHeuristicResult_t* results, int* found) {
+  demand(wanted > 0, "no algorithm was asked for");
+  const Product product(operation, a, b, c, d);
+  const Algorithm algorithm{as<Preference>(preference), product.sizes()};
+  demand((algorithm.needs.reductions & ~uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}) == 0,
+         "the preference allows sums in the output's type");
+  *found = 0;
+  const LibraryFault fault = as<Handle>(handle).fault;
+  if (fault == LibraryFault::refusing) return CUBLAS_STATUS_NOT_SUPPORTED;
+  if (fault == LibraryFault::picky && product.depth > 64) return CUBLAS_STATUS_SUCCESS;
+  *found = 1;
+  results[0] = {.workspaceSize = algorithm.needs.workspace_bytes, .state = CUBLAS_STATUS_SUCCESS};
+  std::memcpy(results[0].algo.data, &algorithm, sizeof algorithm);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+// [count, depth], for a matrix that has its depth along its rows or its columns.
+std::vector<float> along_depth(const Layout& layout, const void* data, bool depth_is_rows, LibraryFault fault) {
+  const int64_t depth = depth_is_rows ? layout.rows : layout.cols;
+  const uint32_t kept_bits = fault == LibraryFault::imprecise ? 0xffffe000U : 0xffffffffU;
+  std::vector<float> values(layout.rows * layout.cols);
+  for (int64_t col = 0; col < layout.cols; ++col) {
+    for (int64_t row = 0; row < layout.rows; ++row) {
+      values[depth_is_rows ? col * depth + row : row * depth + col] =
+          float_from_bits(float_bits(layout.get(data, row, col)) & kept_bits);
+    }
+  }
+  return values;
+}
+
+// Reads only our own copies, and is most of a simulated run's arithmetic.
+__attribute__((no_sanitize("address", "undefined"))) double dot(const float* x, const float* y, int64_t size) {
+  double sum = 0;
+  for (int64_t i = 0; i < size; ++i) sum += double{x[i]} * y[i];
+  return sum;
+}
+
+bool is_aligned(const void* pointer, uintptr_t bytes) { return reinterpret_cast<uintptr_t>(pointer) % bytes == 0; }
+
+cublasStatus_t matmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation, const void* alpha_at, const void* a,
+                      cublasLtMatrixLayout_t a_layout, const void* b, cublasLtMatrixLayout_t b_layout,
+                      const void* beta_at, const void* c, cublasLtMatrixLayout_t c_layout, void* d,
+                      cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* chosen, void* workspace,
+                      size_t workspace_bytes, cudaStream_t stream) {
+  const Product p(operation, a_layout, b_layout, c_layout, d_layout);
+  demand(chosen != nullptr, "the stand-in needs an algorithm from the heuristic");
+  const auto algorithm = attribute_value<Algorithm>(chosen->data, sizeof(Algorithm));
+  demand(algorithm.sizes == p.sizes(), "the algorithm was chosen for other sizes");
+  const std::pair<const void*, Layout> operands[] = {{a, p.a}, {b, p.b}, {c, p.c}, {d, p.d}};
+  for (int i = 0; i < 4; ++i) {
+    const auto& [data, layout] = operands[i];
+    demand(is_aligned(data, algorithm.needs.alignments[i]), "an operand is less aligned than the preference said");
+    demand(sim::is_device_range(data, layout.span_bytes()), "an operand is not within one device allocation");
+  }
+  demand(c != d || p.c.leading == p.d.leading, "in place, c and d must have one layout");
+  demand(workspace_bytes >= algorithm.needs.workspace_bytes, "the workspace is smaller than the preference said");
+  demand(workspace_bytes == 0 ||
+             (is_aligned(workspace, 256) && sim::is_device_range(workspace, static_cast<int64_t>(workspace_bytes))),
+         "the workspace must be device memory, aligned to 256 bytes");
+
+  const LibraryFault fault = as<Handle>(handle).fault;
+  if (fault == LibraryFault::failing && p.depth > 64) return CUBLAS_STATUS_EXECUTION_FAILED;
+  const double alpha = *static_cast<const float*>(alpha_at) * (fault == LibraryFault::wrong ? 1.1 : 1.0);
+  const double beta = *static_cast<const float*>(beta_at);
+  sim::enqueue(stream, [=] {
+    constexpr size_t kScribbledBytes = 4096;  // all of it would take longer than the product
+    if (workspace_bytes > 0) std::memset(workspace, 0xff, std::min(workspace_bytes, kScribbledBytes));
+    const std::vector<float> left = along_depth(p.a, a, p.operation.transpose_a, fault);
+    const std::vector<float> right = along_depth(p.b, b, !p.operation.transpose_b, fault);
+    for (int64_t col = 0; col < p.d.cols; ++col) {
+      for (int64_t row = 0; row < p.d.rows; ++row) {
+        const double old = beta == 0 ? 0 : beta * p.c.get(c, row, col);
+        const double product = dot(&left[row * p.depth], &right[col * p.depth], p.depth);
+        p.d.set(d, row, col, static_cast<float>(alpha * product + old));
+      }
+    }
+  });
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+const char* status_name(cublasStatus_t status) {
+  return status == CUBLAS_STATUS_EXECUTION_FAILED ? "CUBLAS_STATUS_EXECUTION_FAILED" : "another status";
+}
+
+}  // namespace lt
+}  // namespace
+
+CublasLtApi open_cublaslt() {
+  lt::next_fault = sim::library_fault("TEMPER_SIM_CUBLASLT");
+  if (lt::next_fault == sim::LibraryFault::missing) throw LibraryError("the cuBLASLt stand-in was not found");
+  return {.name = "cuBLASLt stand-in",
+          .description = "cuBLASLt stand-in of the simulator",
+          .create = [](cublasLtHandle_t* handle) { return lt::create(handle, lt::Handle{lt::next_fault}); },
+          .destroy = lt::destroy<lt::Handle>,
+          .status_name = lt::status_name,
+          .create_operation = lt::create_operation,
+          .set_operation = lt::set_operation,
+          .destroy_operation = lt::destroy<lt::Operation>,
+          .create_layout = lt::create_layout,
+          .destroy_layout = lt::destroy<lt::Layout>,
+          .create_preference = [](cublasLtMatmulPreference_t* made) { return lt::create(made, lt::Preference{}); },
+          .set_preference = lt::set_preference,
+          .destroy_preference = lt::destroy<lt::Preference>,
+          .find_algorithms = lt::find_algorithms,
+          .matmul = lt::matmul};
+}
+
+}  // namespace temper::cuda
