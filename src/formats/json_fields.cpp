@@ -66,6 +66,12 @@ std::string JsonFields::text(std::string_view key, const std::optional<std::stri
   return value.get<std::string>();
 }
 
+void JsonFields::refuse_null(std::initializer_list<std::string_view> keys) const {
+  for (const std::string_view key : keys) {
+    if (object_->contains(key) && find(key) == nullptr) refuse(key, "give a value, or leave the key out");
+  }
+}
+
 void JsonFields::refuse(std::string_view key, std::string_view reason) const {
   const auto found = object_->find(key);
   throw InputError("{}: {} is {}: {}", origin_, path_to(key),

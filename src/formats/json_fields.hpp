@@ -15,6 +15,7 @@ class JsonFields {
   // `object` must outlive this. `path` names it within the file, if it is not the whole file.
   JsonFields(const Json& object, std::string origin, std::string path = "");
 
+  const std::string& origin() const { return origin_; }
   const Json* find(std::string_view key) const;
   const Json& get(std::string_view key) const;
 
@@ -24,6 +25,9 @@ class JsonFields {
   double positive(std::string_view key, std::optional<double> fallback = {}) const;
   bool flag(std::string_view key) const;  // false if absent
   std::string text(std::string_view key, const std::optional<std::string>& fallback = {}) const;
+
+  // For keys that have a default, but whose null is a lost value rather than a wish for it.
+  void refuse_null(std::initializer_list<std::string_view> keys) const;
 
   // "origin: key is VALUE: reason"
   [[noreturn]] void refuse(std::string_view key, std::string_view reason) const;

@@ -132,6 +132,7 @@ LlamaConfig read_llama_config(const fs::path& config_json) {
   const JsonFields fields(json, config_json.string());
   check_architecture(fields);
   check_plain_llama(fields);
+  fields.refuse_null({"max_position_embeddings", "rms_norm_eps"});
 
   LlamaConfig config;
   config.layers = static_cast<int>(fields.integer("num_hidden_layers", 1, kMaxLayers));

@@ -9,6 +9,7 @@
 
 #include "src/formats/json_fields.hpp"
 #include "temper/core/error.hpp"
+#include "temper/core/log.hpp"
 #include "temper/core/text.hpp"
 
 namespace temper {
@@ -26,7 +27,7 @@ bool is_one_of(std::string_view word, std::initializer_list<std::string_view> wo
   return std::ranges::find(words, word) != words.end();
 }
 
-// PEFT gains variants with every release, so the keys that may be set are listed, and any other must be off.
+// PEFT gains variants with every release, so the harmless keys are listed, and any other switch must be off.
 void check_plain_lora(const Json& json, const JsonFields& fields) {
   if (fields.text("peft_type", "") != "LORA") fields.refuse("peft_type", "only \"LORA\" adapters are supported");
   if (fields.text("task_type", "CAUSAL_LM") != "CAUSAL_LM") fields.refuse("task_type", "expected \"CAUSAL_LM\"");
@@ -46,6 +47,11 @@ void check_plain_lora(const Json& json, const JsonFields& fields) {
                         "corda_config", "astra_config", "lora_ga_config"});
     const bool on_with_defaults = value.is_object() && (key.ends_with("_config") || key.starts_with("use_"));
     if (read || descriptive || serves_another_key || (is_switched_off(value) && !on_with_defaults)) continue;
+    // A variant is switched on by true, a list or an object. Other text and numbers are notes, or a variant's details.
+    if ((value.is_string() || value.is_number()) && key != "layers_to_transform" && !key.starts_with("use_")) {
+      log::warn("{}: the unknown key {}, which is {}, is ignored", fields.origin(), quote(key), describe_json(value));
+      continue;
+    }
     fields.refuse(key, "only plain LoRA is supported, with one rank and alpha and the same targets in every layer");
   }
 }
@@ -174,6 +180,7 @@ Adapter read_adapter(Repository& adapter) {
   const JsonFields fields(json, path.string());
   check_plain_lora(json, fields);
 
+  fields.refuse_null({"r", "lora_alpha"});
   AdapterConfig config{.rank = fields.integer("r", 1, kMaxRank, 8),
                        .alpha = fields.positive("lora_alpha", 8),
                        .dropout = fields.number("lora_dropout", 0),

@@ -104,6 +104,7 @@ TEST_CASE("llama config: what is not ours is refused by key and value") {
       {R"("quantization_config": {"quant_method": "gptq"})", "gptq"},
       {R"("tie_word_embeddings": "false")", R"(tie_word_embeddings is "false")"},
       {R"("rms_norm_eps": "1e-5")", R"(rms_norm_eps is "1e-5")"},
+      {R"("rms_norm_eps": null)", "rms_norm_eps is null"},
       {R"("hidden_size": null)", "hidden_size is null"},
       {R"("hidden_size": 48.5)", "hidden_size is 48.5"},
       {R"("hidden_size": 50)", "hidden_size 50"},

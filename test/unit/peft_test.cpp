@@ -58,6 +58,7 @@ TEST_CASE_FIXTURE(AdapterFolder, "peft: every spelling of the targets, and setti
            R"("target_modules": ".*\\.(v|gate)_proj|.*\\.q")",
            R"("target_modules": "all-linear", "exclude_modules": ".*(q|k|o|up|down)_proj")",
            R"("use_dora": false, "rank_pattern": {}, "modules_to_save": null, "a_later_feature": [])",
+           R"("remarks": "a note of the user's own")",
            R"("init_lora_weights": "gaussian", "megatron_core": "megatron.core", "qalora_group_size": 16)",
        }) {
     INFO(std::string(keys));
@@ -81,6 +82,7 @@ TEST_CASE_FIXTURE(AdapterFolder, "peft: settings that would change the result ar
       {R"("a_later_feature": true)", "a_later_feature is true"},
       {R"("r": 8)", "has shape [4,6], but r is 8"},
       {R"("lora_alpha": "16")", "lora_alpha is \"16\""},
+      {R"("lora_alpha": null)", "lora_alpha is null"},
       {R"("lora_dropout": 1)", "lora_dropout is 1"},
       {R"("target_modules": ["v_proj"])", "leaves out model.layers.0.mlp.gate_proj"},
       {R"("target_modules": ["v_proj", "0.mlp.gate_proj"])", "leaves out model.layers.1.mlp.gate_proj"},
