@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "temper/data/dataset.hpp"
+
+namespace temper {
+
+// Whole examples laid end to end, then filler rows (token 0, no target) up to the device's row multiple.
+struct PackedPass {
+  std::vector<int32_t> ids;          // [rows]
+  std::vector<int32_t> positions;    // [rows] from 0 in each example
+  std::vector<int32_t> examples;     // [rows] the example's place in its step
+  std::vector<int32_t> rows_by_id;   // [rows] row numbers, by rising id
+  std::vector<int32_t> starts{0};    // [examples + 1] each one's first row, then the end
+  std::vector<int32_t> target_rows;  // [targets] the rows whose next token is learnt, rising
+  std::vector<int32_t> targets;      // [targets] those next tokens
+
+  void add(const Example& example, int32_t place);
+  void finish(int64_t row_multiple);
+};
+
+// One optimizer step's data.
+struct Batch {
+  std::vector<PackedPass> passes;
+  int64_t tokens = 0;
+  int64_t target_count = 0;
+};
+
+// A pass, as places in its step's list of examples.
+struct PassCut {
+  std::vector<int32_t> places;
+  int64_t tokens = 0;
+};
+
+// Deals whole examples into few passes of at most `tokens_per_pass`, which must hold the longest.
+std::vector<PassCut> cut_into_passes(const Dataset& dataset, std::span<const int64_t> examples,
+                                     int64_t tokens_per_pass);
+
+// No cut of `tokens` has more passes than this: any two of them together overflow one.
+inline int64_t most_passes(int64_t tokens, int64_t tokens_per_pass) {
+  return tokens <= tokens_per_pass ? 1 : 2 * tokens / tokens_per_pass + 1;
+}
+
+Batch pack_batch(const Dataset& dataset, std::span<const int64_t> examples, int64_t tokens_per_pass,
+                 int64_t row_multiple);
+
+}  // namespace temper

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "temper/model/model_spec.hpp"
+#include "temper/model/pass.hpp"
+#include "temper/parallel/parameter_store.hpp"
+
+namespace temper {
+
+// One or more projections of the same input, stacked into one matrix W. With LoRA, each targeted projection i adds
+// scale · dropout(x) · Aᵢᵀ · Bᵢᵀ to its columns of the output.
+class Linear {
+ public:
+  struct Projection {
+    std::string_view name;  // "q_proj"
+    int64_t width;
+  };
+
+  // What backward needs from forward. The op before this layer writes `x`.
+  struct Input {
+    Buffer x;  // [N, in]
+    Buffer u;  // [N, adapters · rank]: dropout(x) · Aᵢᵀ, side by side
+  };
+
+  // `name` is a literal, for ranges. `scope` is the module that holds the projections: "model.layers.0.mlp".
+  Linear(ParameterStore& store, const ModelSpec& spec, std::string_view name, const std::string& scope, int64_t in,
+         const std::vector<Projection>& projections);
+
+  Input allocate_input(Ops& ops, int64_t rows) const;
+
+  // y = x · Wᵀ plus the adapters' terms. Overwrites y and input.u.
+  void forward(Ops& ops, const Pass& pass, Tensor y, const Input& input) const;
+
+  // Adds to the gradients of whatever trains here. Returns dL/dx, or nothing if no earlier weight trains.
+  Buffer backward(Ops& ops, const Pass& pass, ConstTensor dy, const Input& input) const;
+
+ private:
+  struct Output {
+    int64_t first_column;
+    int64_t width;
+    int64_t first_u = 0;           // its adapter's first column in u, and first row in A
+    const Parameter* b = nullptr;  // [width, rank]; none without an adapter
+    uint64_t dropout_site = 0;     // tells its mask from every other adapter's
+  };
+
+  void declare_adapters(ParameterStore& store, const AdapterConfig& lora, const std::string& scope,
+                        const std::vector<Projection>& projections);
+  void project_down(Ops& ops, const Pass& pass, const Input& input) const;
+  void project_down_backward(Ops& ops, const Pass& pass, Tensor dx, ConstTensor du, ConstTensor x) const;
+  DropoutMask mask(const Pass& pass, const Output& output) const;
+
+  std::string_view name_;
+  bool input_needs_gradient_;
+  const Parameter& weight_;
+  std::vector<Output> outputs_;
+  const Parameter* a_ = nullptr;  // every Aᵢ, stacked; none without adapters
+  int64_t rank_ = 0;
+  float scale_ = 0;
+  float dropout_ = 0;
+};
+
+}  // namespace temper

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "temper/device/ops.hpp"
+
+namespace temper {
+
+// One pass's inputs, on the device. N is rows, filler included; T is targets. All are int32.
+struct Pass {
+  ConstTensor ids;          // [N]
+  ConstTensor positions;    // [N]
+  ConstTensor examples;     // [N] the example's place in its step
+  ConstTensor rows_by_id;   // [N]
+  ConstTensor target_rows;  // [T] rising
+  ConstTensor targets;      // [T]
+  Sequences sequences;
+  RandomKey dropout_key;  // the step's
+
+  int64_t rows() const { return ids.cols(); }
+  int64_t target_count() const { return targets.cols(); }
+};
+
+// A tensor that is released before the layer that needs it ends.
+inline Buffer temporary(Ops& ops, std::string_view name, DType dtype, Shape shape) {
+  return ops.arena().allocate(name, Category::temporaries, dtype, shape);
+}
+
+// A tensor that the forward pass keeps for the backward pass.
+inline Buffer activation(Ops& ops, std::string_view name, DType dtype, Shape shape) {
+  return ops.arena().allocate(name, Category::activations, dtype, shape);
+}
+
+}  // namespace temper

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <vector>
+
+#include "temper/formats/llama_config.hpp"
+
+namespace temper {
+
+// The table that Ops::rope reads: [positions, head_dim], each row its cosines and then its sines.
+std::vector<float> rope_angles(const RopeConfig& rope, int head_dim, int64_t positions);
+
+}  // namespace temper

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "temper/data/batch.hpp"
+#include "temper/model/pass.hpp"
+
+namespace temper {
+
+// Carries each step's data to the device in one copy on the copy stream. Two slots take turns, so the host can send
+// the next step while the device works on this one, and gets no further ahead than that.
+class Feed {
+ public:
+  // No batch may have more tokens or passes than this.
+  Feed(Ops& ops, int64_t step_tokens, int64_t step_passes);
+  Feed(const Feed&) = delete;
+  Feed& operator=(const Feed&) = delete;
+
+  // The passes may be used by ops queued before the next call, and while `batch` lives.
+  std::vector<Pass> send(const Batch& batch, RandomKey dropout_key);
+
+ private:
+  struct Slot {
+    Slot(Ops& ops, int64_t words);
+
+    Buffer device;
+    PinnedMemory host;
+    std::unique_ptr<Event> arrived;
+    std::unique_ptr<Event> consumed;
+  };
+
+  Runtime& runtime_;
+  std::array<Slot, 2> slots_;
+  size_t turn_ = 0;
+};
+
+}  // namespace temper

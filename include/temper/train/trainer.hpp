@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include "temper/config/config.hpp"
+
+namespace temper {
+
+// A whole run, from its config to final/. `name` names the folder in runs/ when there is no output_dir.
+void train(const Config& config, const std::string& name);
+
+}  // namespace temper

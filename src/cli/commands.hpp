@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string_view>
+
+#include "src/cli/arguments.hpp"
+
+namespace temper::cli {
+
+struct Command {
+  std::string_view name;
+  std::string_view usage;    // what follows the program's name
+  std::string_view summary;  // one line
+  std::string_view details;  // options and examples, for --help
+  int (*run)(Arguments& arguments);
+};
+
+extern const Command kTrainCommand;
+extern const Command kConfigCommand;
+extern const Command kTokenizeCommand;
+extern const Command kDoctorCommand;
+
+}  // namespace temper::cli

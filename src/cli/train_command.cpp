@@ -1,0 +1,21 @@
+#include "src/cli/commands.hpp"
+#include "temper/train/trainer.hpp"
+
+namespace temper::cli {
+namespace {
+
+int run_train(Arguments& arguments) {
+  train(arguments.config(), arguments.config_file().stem());
+  return 0;
+}
+
+}  // namespace
+
+const Command kTrainCommand{"", "CONFIG [key=value ...]", "fine-tune a model", R"(Examples:
+  ./train configs/demo.toml
+  ./train configs/llama2_7b_lora.toml dataset.path=mine.jsonl optimizer.lr=1e-4 output_dir=out
+  ./train config --keys
+)",
+                            run_train};
+
+}  // namespace temper::cli

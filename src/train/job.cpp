@@ -1,0 +1,73 @@
+#include "temper/train/job.hpp"
+
+#include <algorithm>
+
+#include "temper/core/log.hpp"
+#include "temper/core/text.hpp"
+#include "temper/cpu/backend.hpp"
+#include "temper/cuda/backend.hpp"
+
+namespace temper {
+namespace {
+
+template <class Path>
+PathChoice path_choice(Path path) {
+  if (path == Path::automatic) return PathChoice::automatic;
+  return path == Path::portable ? PathChoice::portable : PathChoice::library;
+}
+
+bool uses_cuda(const Config& config) {
+  if (config.device == DeviceChoice::cpu) return false;
+  const CudaDevices devices = find_cuda_devices();
+  if (devices.count > 0) return true;
+  if (config.device == DeviceChoice::cuda) throw InputError("device = cuda, but {}", devices.why_none);
+  if (devices.hardware_present) log::warn("training on the CPU though there is a GPU: {}", devices.why_none);
+  return false;
+}
+
+}  // namespace
+
+BaseModel open_base_model(const Config& config) {
+  if (!config.model.preset.empty()) return {nullptr, llama_preset(config.model.preset)};
+  auto files = open_repository(config.model.path, RepositoryKind::model, "model.path", config.model.revision);
+  LlamaConfig llama = read_llama_config(files->get("config.json"));
+  return {std::move(files), std::move(llama)};
+}
+
+int thread_count(const Config& config) { return static_cast<int>(config.threads.value_or(available_cores())); }
+
+int64_t sequence_limit(const Config& config, const LlamaConfig& model) {
+  return config.max_seq_len.value_or(std::min<int64_t>(model.max_positions, 4096));
+}
+
+std::unique_ptr<Dataset> load_examples(const Config& config, const BaseModel& model) {
+  std::optional<Tokenizer> tokenizer;
+  const auto get_tokenizer = [&]() -> const Tokenizer& {
+    if (!model.files) {
+      throw InputError(
+          "model.preset = {} has no tokenizer for the text in {}. Set model.path, or dataset.format = "
+          "synthetic",
+          config.model.preset, config.dataset.path);
+    }
+    return tokenizer ? *tokenizer : tokenizer.emplace(*model.files);
+  };
+  const int64_t limit = sequence_limit(config, model.config);
+  LoadedDataset loaded =
+      load_dataset({config.dataset, limit, model.config.vocabulary, config.seed, thread_count(config), get_tokenizer});
+
+  log::info("data     {} examples", format_count(loaded.examples->size()));
+  if (loaded.cut_rows > 0) log::warn("{} of the rows were cut to max_seq_len = {}", loaded.cut_rows, limit);
+  if (loaded.dropped_rows > 0) log::warn("{} of the rows had no token to learn and were dropped", loaded.dropped_rows);
+  return std::move(loaded.examples);
+}
+
+Device open_device(const Config& config) {
+  const bool cuda = uses_cuda(config);
+  const bool bf16 = config.dtype == DTypeChoice::automatic ? cuda : config.dtype == DTypeChoice::bf16;
+  const CudaOptions options{.deterministic = config.deterministic,
+                            .matmul = path_choice(config.cuda.matmul),
+                            .attention = path_choice(config.cuda.attention)};
+  return {cuda ? open_cuda_backend(options) : open_cpu_backend(thread_count(config)), bf16 ? DType::bf16 : DType::f32};
+}
+
+}  // namespace temper

@@ -1,0 +1,112 @@
+#include "temper/train/metrics.hpp"
+
+#include <cmath>
+
+#include "temper/core/text.hpp"
+#include "temper/train/plan.hpp"
+
+namespace temper {
+namespace {
+
+constexpr int64_t kMostSkippedInARow = 10;
+
+// JSON has no NaN.
+std::string json_number(double value) { return std::isfinite(value) ? fmt::format("{:.9g}", value) : "null"; }
+
+double seconds_since(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+}  // namespace
+
+Metrics::Metrics(const fs::path& file, const Config& config, int64_t steps, Engine& engine)
+    : file_(File::create(file)), config_(config), steps_(steps), engine_(engine) {
+  bar_.update(0, fmt::format("0/{}", steps));
+}
+
+void Metrics::record(int64_t step, int64_t epoch, const Batch& batch, double learning_rate) {
+  const int64_t number = step + 1;
+  uncollected_.push_back(
+      {number, epoch + 1, learning_rate, batch.tokens, batch.target_count, std::ssize(batch.passes)});
+  line_tokens_ += batch.tokens;
+  tokens_ += batch.tokens;
+  if (number % config_.log_every_n_steps == 0 || number == steps_) {
+    log_step(collect());
+  } else if (std::ssize(uncollected_) == Engine::kMaxUncollected) {
+    collect();
+  }
+  if (number % config_.log_memory_every_n_steps == 0) log_memory(number);
+}
+
+// Waits for the steps queued so far, checks each, and returns the last.
+Metrics::Step Metrics::collect() {
+  std::vector<Step> steps;
+  steps.swap(uncollected_);
+  const std::vector<StepSums> sums = engine_.collect();
+  for (size_t i = 0; i < steps.size(); ++i) {
+    Step& step = steps[i];
+    step.loss = sums[i].loss / static_cast<double>(step.target_count);
+    step.gradient_norm = std::sqrt(static_cast<double>(sums[i].squared_gradient_norm));
+    if (step.number == 1) first_loss_ = step.loss;
+    last_loss_ = step.loss;
+    if (std::isfinite(step.gradient_norm)) {
+      skipped_in_a_row_ = 0;
+      continue;
+    }
+    ++skipped_;
+    log::warn("step {} was not applied: its gradient is not finite (loss {:.4f})", step.number, step.loss);
+    if (++skipped_in_a_row_ == kMostSkippedInARow) {
+      throw RunError(
+          "the gradient was not finite in {} steps in a row, up to step {}. Lower optimizer.lr, or check "
+          "that the model's weights are finite",
+          kMostSkippedInARow, step.number);
+    }
+  }
+  return steps.back();
+}
+
+void Metrics::log_step(const Step& step) {
+  const double seconds = seconds_since(line_time_);
+  const double tokens_per_second = static_cast<double>(line_tokens_) / seconds;
+  const Arena& arena = engine_.arena();
+  file_.write(
+      fmt::format(R"({{"step": {}, "epoch": {}, "loss": {}, "grad_norm": {}, "lr": {}, "tokens": {}, "passes": {}, )"
+                  R"("tokens_per_second": {:.6g}, "tflops_per_second": {:.6g}, "allocated_memory_bytes": {}, )"
+                  R"("peak_memory_bytes": {}, "reserved_memory_bytes": {}}})"
+                  "\n",
+                  step.number, step.epoch, json_number(step.loss), json_number(step.gradient_norm), step.learning_rate,
+                  step.tokens, step.passes, tokens_per_second, flops_ / seconds / 1e12, arena.live().total,
+                  arena.peak().total, arena.capacity()));
+  line_time_ = Clock::now();
+  line_tokens_ = 0;
+  flops_ = 0;
+
+  const double done = static_cast<double>(step.number) / static_cast<double>(steps_);
+  const std::string pace = fmt::format("{} tokens/s  {} left", format_count(std::llround(tokens_per_second)),
+                                       format_duration(seconds_since(start_time_) * (1 - done) / done));
+  if (log::is_terminal()) {
+    bar_.update(done, fmt::format("{}/{}  loss {:.4f}  {}", step.number, steps_, step.loss, pace));
+  } else {
+    log::info("step {}/{}  epoch {}  loss {:.4f}  grad_norm {:.3f}  lr {:.2e}  {}", step.number, steps_, step.epoch,
+              step.loss, step.gradient_norm, step.learning_rate, pace);
+  }
+}
+
+void Metrics::log_memory(int64_t number) const {
+  const Arena& arena = engine_.arena();
+  log::info("memory   step {}: allocated {}, reserved {}, peak {} ({})", number, format_bytes(arena.live().total),
+            format_bytes(arena.capacity()), format_bytes(arena.peak().total), describe_memory(arena.peak()));
+}
+
+void Metrics::finish() const {
+  if (skipped_ == steps_) {
+    throw RunError("no step had a finite gradient, so nothing was learnt. Check that the model's weights are finite");
+  }
+  if (skipped_ > 0) log::warn("{} of the {} steps were not applied", skipped_, steps_);
+  const double seconds = seconds_since(start_time_);
+  log::info("trained  loss {:.4f} at step 1, {:.4f} at step {}; {} tokens in {} at {} tokens/s", first_loss_,
+            last_loss_, steps_, format_count(tokens_), format_duration(seconds),
+            format_count(std::llround(static_cast<double>(tokens_) / seconds)));
+}
+
+}  // namespace temper
