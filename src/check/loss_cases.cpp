@@ -74,6 +74,7 @@ void run_loss_cases(Table& table) {
              {"an odd vocabulary in aligned rows", {5, 259}, 5},
              {"whole vectors, an odd stride", {3, 64}, 3},
              {"a vocabulary past a block's vectors", {2, 8203}},
+             {"whole vectors, more than shared memory holds", {2, 98312}},
              {"logits whose exp overflows", {3, 300}, 0, 200},
              {"logits whose exp underflows", {3, 300}, 0, 5, -300},
              {"one logit far above the rest", {2, 300}, 0, 5, 0, 90},
