@@ -19,41 +19,78 @@ __device__ float sum_of_products(const RowTile<T, N>& a, const RowTile<T, N>& b,
   return sum;
 }
 
+// Moves a row's packs whole, or element by element. Either way a thread has the same elements, so the norm gives the
+// same bits wherever its tensors lie, as recomputation needs.
+template <class T, bool Whole>
+struct RowAccess {
+  static constexpr int kSize = kPackSize<T>;
+
+  __device__ RowTile<T, kSize> load_tile(const T* row, int tile) const {
+    RowTile<T, kSize> loaded{};
+    for_own_packs<kSize>(tile, cols, [&](int k, int col) { loaded.packs[k] = load(row, col); });
+    return loaded;
+  }
+
+  __device__ Pack<T> load(const T* row, int col) const {
+    if constexpr (Whole) {
+      return Pack<T>::load(row + col);
+    } else {
+      return Pack<T>::of([&](int i) { return col + i < cols ? to_float(row[col + i]) : 0.0F; });
+    }
+  }
+
+  __device__ void store(T* row, int col, Pack<T> pack) const {
+    if constexpr (Whole) {
+      pack.store(row + col);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        if (col + i < cols) row[col + i] = from_float<T>(pack[i]);
+      }
+    }
+  }
+
+  int cols;
+};
+
 // x += skip, if given;  rstd = 1 / sqrt(mean(x²) + eps);  y = x · rstd · weight.
 // Bytes:  reads x and writes y, and with skip reads that and writes x; bandwidth-bound. 4096 x 4096 in bf16 with
 //         skip moves 134 MB, so at least 40 µs at 3.35 TB/s.
 // Launch: a block for each row. The row's last tile waits in registers; any before it are read again, from cache.
-template <class T, int N>
+template <class T, bool Whole>
 __global__ void __launch_bounds__(kNormThreads)
     rmsnorm_kernel(T* __restrict__ y, float* __restrict__ rstd, T* __restrict__ x, const T* __restrict__ skip,
                    const T* __restrict__ weight, int cols, float eps) {
+  constexpr int kSize = kPackSize<T>;
+  const RowAccess<T, Whole> access{cols};
   const int64_t row = int64_t{blockIdx.x} * cols;
-  const int last_tile = (cols - 1) / tile_width<N>() * tile_width<N>();
-  RowTile<T, N> xs{};
+  const int width = tile_width<kSize>();
+  const int last_tile = (cols - 1) / width * width;
+  RowTile<T, kSize> xs{};
   float squares = 0;
-  for (int tile = 0; tile <= last_tile; tile += tile_width<N>()) {
-    xs = RowTile<T, N>::load(x + row, tile, cols);
+  for (int tile = 0; tile <= last_tile; tile += width) {
+    xs = access.load_tile(x + row, tile);
     if (skip != nullptr) {
-      const auto skips = RowTile<T, N>::load(skip + row, tile, cols);
-      for_own_packs<N>(tile, cols, [&](int k, int col) {
-        xs.packs[k] = Pack<T, N>::of([&](int i) { return xs[k][i] + skips[k][i]; });
-        xs[k].store(x + row + col);
+      const auto skips = access.load_tile(skip + row, tile);
+      for_own_packs<kSize>(tile, cols, [&](int k, int col) {
+        xs.packs[k] = Pack<T>::of([&](int i) { return xs[k][i] + skips[k][i]; });
+        access.store(x + row, col, xs[k]);
       });
     }
-    for_own_packs<N>(tile, cols, [&](int k, int /*col*/) {
+    for_own_packs<kSize>(tile, cols, [&](int k, int /*col*/) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) squares += xs[k][i] * xs[k][i];
+      for (int i = 0; i < kSize; ++i) squares = fmaf(xs[k][i], xs[k][i], squares);
     });
   }
 
   const float scale = rsqrtf(block_sum(squares) / static_cast<float>(cols) + eps);
   if (threadIdx.x == 0) rstd[blockIdx.x] = scale;
 
-  for (int tile = last_tile; tile >= 0; tile -= tile_width<N>()) {
-    if (tile != last_tile) xs = RowTile<T, N>::load(x + row, tile, cols);
-    for_own_packs<N>(tile, cols, [&](int k, int col) {
-      const auto w = Pack<T, N>::load(weight + col);
-      Pack<T, N>::of([&](int i) { return xs[k][i] * scale * w[i]; }).store(y + row + col);
+  for (int tile = last_tile; tile >= 0; tile -= width) {
+    if (tile != last_tile) xs = access.load_tile(x + row, tile);
+    for_own_packs<kSize>(tile, cols, [&](int k, int col) {
+      const auto w = access.load(weight, col);
+      access.store(y + row, col, Pack<T>::of([&](int i) { return xs[k][i] * scale * w[i]; }));
     });
   }
 }
@@ -133,8 +170,8 @@ __global__ void add_column_sums_kernel(float* __restrict__ total, const float* _
 void rmsnorm(const CudaContext& context, Tensor y, Tensor rstd, Tensor x, ConstTensor skip, ConstTensor weight,
              float eps) {
   with_packs({y, x, skip, weight}, [&]<class T, int N>() {
-    const LaunchShape shape{dim3(narrow_count(x.rows())), dim3(threads_for_row<N>(x.cols(), kNormThreads))};
-    launch(rmsnorm_kernel<T, N>, shape, context.stream, y.as<T>(), rstd.as<float>(), x.as<T>(), skip.as<T>(),
+    const LaunchShape shape{dim3(narrow_count(x.rows())), dim3(threads_for_row<kPackSize<T>>(x.cols(), kNormThreads))};
+    launch(rmsnorm_kernel<T, (N > 1)>, shape, context.stream, y.as<T>(), rstd.as<float>(), x.as<T>(), skip.as<T>(),
            weight.as<T>(), narrow_count(x.cols()), eps);
   });
 }

@@ -99,7 +99,7 @@ inline constexpr int kTileDepth = 4;
 // The fewest whole warps that make the row one tile, up to `most` threads.
 template <int N>
 int threads_for_row(int64_t cols, int most) {
-  return static_cast<int>(std::min<int64_t>(round_up(ceil_div(cols / N, kTileDepth), kWarpSize), most));
+  return static_cast<int>(std::min<int64_t>(round_up(ceil_div(cols, N * kTileDepth), kWarpSize), most));
 }
 
 template <int N>
