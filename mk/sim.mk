@@ -21,6 +21,7 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 SIM_FLAGS = -O1 -g1 $(SANITIZERS) -fno-strict-aliasing -Wno-unknown-pragmas
 $(SIM)/test/sim/scheduler.cpp.o: SIM_FLAGS = -O2 -g1
 $(SIM)/%_test.cpp.o: SIM_FLAGS = -O0 -g1
+$(SIM)/%_test.cu.o: SIM_FLAGS += -O0
 
 $(SIM)/%.cpp.o: %.cpp
 	@mkdir -p $(@D)

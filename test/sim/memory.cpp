@@ -5,7 +5,9 @@
 #include <fmt/core.h>
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -32,6 +34,35 @@ struct Allocation {
 };
 
 int64_t slot_bytes(int64_t bytes) { return round_up(kAlignedOffset + bytes, kSlotMultiple) + 2 * kGuardBytes; }
+
+constexpr int64_t kOnesBytes = kMiB;
+
+int open_file_of_ones() {
+  const int file = memfd_create("ones", MFD_CLOEXEC);
+  const std::string ones(kOnesBytes, '\xff');
+  if (write(file, ones.data(), kOnesBytes) != kOnesBytes) fail("cannot create a file in memory");
+  return file;
+}
+
+// A large allocation is mapped from a file, so that only the pages in use exist. The cost of each change of protection
+// grows with their number, and most of a workspace is never used.
+void fill_with_ones(std::byte* start, int64_t bytes) {
+  if (bytes < kOnesBytes) {
+    std::memset(start, 0xff, bytes);
+    return;
+  }
+  static const int ones = open_file_of_ones();
+  const int64_t mapped = round_up(kAlignedOffset + bytes, kSlotMultiple);
+  for (int64_t done = 0; done < mapped; done += kOnesBytes) {
+    if (mmap(start - kAlignedOffset + done, std::min(kOnesBytes, mapped - done), PROT_READ | PROT_WRITE,
+             MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, ones, 0) == MAP_FAILED) {
+      fail("cannot map device memory");
+    }
+  }
+  // The sanitizer's mmap may have cleared the poison around it.
+  __asan_poison_memory_region(start - kAlignedOffset, mapped);
+  __asan_unpoison_memory_region(start, bytes);
+}
 
 struct Memory {
   Memory() {
@@ -106,7 +137,7 @@ void reclaim_device(void* start) {
   Memory& m = memory();
   Allocation& allocation = m.allocations.at(static_cast<std::byte*>(start));
   allocation.life = Life::reclaimed;
-  std::memset(start, 0xff, allocation.bytes);
+  fill_with_ones(static_cast<std::byte*>(start), allocation.bytes);
   __asan_poison_memory_region(start, round_up(allocation.bytes, 8));
   m.quarantine.push_back(static_cast<std::byte*>(start));
   if (m.quarantine.size() > kQuarantinedAllocations) {
@@ -141,7 +172,7 @@ std::string describe_device_address(const void* address) {
 DeviceAccess::DeviceAccess() {
   Memory& m = memory();
   m.protect(PROT_READ | PROT_WRITE);
-  for (std::byte* start : m.unfilled) std::memset(start, 0xff, m.allocations.at(start).bytes);
+  for (std::byte* start : m.unfilled) fill_with_ones(start, m.allocations.at(start).bytes);
   m.unfilled.clear();
 }
 

@@ -32,14 +32,16 @@ void on_segmentation_fault(int /*signal*/, siginfo_t* info, void* /*context*/) {
   sigaction(SIGSEGV, &sanitizer_handler, nullptr);  // the access repeats, and the sanitizer prints its stack
 }
 
-[[gnu::constructor]] void watch_for_host_access() {
+[[gnu::constructor]] void remember_sanitizer_handler() { sigaction(SIGSEGV, nullptr, &sanitizer_handler); }
+
+}  // namespace
+
+void watch_for_host_access() {
   struct sigaction handler {};
   handler.sa_sigaction = on_segmentation_fault;
   handler.sa_flags = SA_SIGINFO | SA_ONSTACK;
-  sigaction(SIGSEGV, &handler, &sanitizer_handler);
+  sigaction(SIGSEGV, &handler, nullptr);
 }
-
-}  // namespace
 
 const std::string& kernel_name(const void* kernel) {
   static std::map<const void*, std::string> names;

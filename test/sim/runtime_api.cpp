@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "test/sim/memory.hpp"
+#include "test/sim/report.hpp"
 #include "test/sim/settings.hpp"
 #include "test/sim/sim.hpp"
 #include "test/sim/streams.hpp"
@@ -155,6 +156,7 @@ cudaError_t cudaMemsetAsync(void* start, int value, size_t bytes, cudaStream_t s
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
   if (flags != cudaStreamNonBlocking) sim::fail("cudaStreamCreateWithFlags: only non-blocking streams are simulated");
+  sim::watch_for_host_access();
   *stream = sim::create_stream();
   return cudaSuccess;
 }

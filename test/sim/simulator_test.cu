@@ -10,6 +10,7 @@
 #include "kernels/cuda/device_math.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/runtime.hpp"
+#include "temper/core/error.hpp"
 #include "test/sim/sim.hpp"
 #include "test/support/support.hpp"
 

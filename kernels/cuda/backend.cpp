@@ -1,0 +1,99 @@
+#include "temper/cuda/backend.hpp"
+
+#include "kernels/cuda/attention.hpp"
+#include "kernels/cuda/devices.hpp"
+#include "kernels/cuda/libraries.hpp"
+#include "kernels/cuda/matmul.hpp"
+#include "kernels/cuda/runtime.hpp"
+#include "kernels/cuda/streaming_ops.hpp"
+
+namespace temper {
+namespace {
+
+class CudaKernels final : public Kernels {
+ public:
+  explicit CudaKernels(const cuda::CudaContext& context) : context_(context), matmul_(context_), attention_(context_) {}
+
+  void fill(Tensor x, float value) override { cuda::fill(context_, x, value); }
+  void fill_uniform(Tensor x, RandomKey key, float bound) override { cuda::fill_uniform(context_, x, key, bound); }
+  void convert(Tensor y, ConstTensor x) override { cuda::convert(context_, y, x); }
+  void matmul(Tensor c, ConstTensor a, ConstTensor b, const MatmulOptions& options, Tensor workspace) override {
+    matmul_.run(c, a, b, options, workspace);
+  }
+  void gather_rows(Tensor y, ConstTensor table, ConstTensor ids) override {
+    cuda::gather_rows(context_, y, table, ids);
+  }
+  void scatter_add_rows(Tensor table, ConstTensor x, ConstTensor ids, ConstTensor order) override {
+    cuda::scatter_add_rows(context_, table, x, ids, order);
+  }
+  void rmsnorm(Tensor y, Tensor rstd, Tensor x, ConstTensor skip, ConstTensor weight, float eps) override {
+    cuda::rmsnorm(context_, y, rstd, x, skip, weight, eps);
+  }
+  void rmsnorm_backward(Tensor dx, Tensor dweight, ConstTensor dy, ConstTensor x, ConstTensor rstd, ConstTensor weight,
+                        Tensor workspace) override {
+    cuda::rmsnorm_backward(context_, dx, dweight, dy, x, rstd, weight, workspace);
+  }
+  void rope(Tensor qkv, ConstTensor positions, ConstTensor angles, Heads heads) override {
+    cuda::rope(context_, qkv, positions, angles, heads);
+  }
+  void rope_backward(Tensor dqkv, const AttentionGradients& d, ConstTensor positions, ConstTensor angles,
+                     Heads heads) override {
+    cuda::rope_backward(context_, dqkv, d, positions, angles, heads);
+  }
+  void attention(Tensor out, Tensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads,
+                 Tensor workspace) override {
+    attention_.forward(out, lse, qkv, sequences, heads, workspace);
+  }
+  void attention_backward(const AttentionGradients& d, ConstTensor dout, ConstTensor qkv, ConstTensor out,
+                          ConstTensor lse, const Sequences& sequences, Heads heads, Tensor workspace) override {
+    attention_.backward(d, dout, qkv, out, lse, sequences, heads, workspace);
+  }
+  void swiglu(Tensor y, ConstTensor gate_up) override { cuda::swiglu(context_, y, gate_up); }
+  void swiglu_backward(Tensor dgate_up, ConstTensor dy, ConstTensor gate_up) override {
+    cuda::swiglu_backward(context_, dgate_up, dy, gate_up);
+  }
+  void dropout(Tensor y, ConstTensor x, ConstTensor examples, ConstTensor positions, const DropoutMask& mask,
+               bool accumulate) override {
+    cuda::dropout(context_, y, x, examples, positions, mask, accumulate);
+  }
+  void cross_entropy(Tensor losses, Tensor logits, ConstTensor targets, float gradient_scale) override {
+    cuda::cross_entropy(context_, losses, logits, targets, gradient_scale);
+  }
+  void add_sum(Tensor total, ConstTensor x, Summand summand, Tensor workspace) override {
+    cuda::add_sum(context_, total, x, summand, workspace);
+  }
+  void adamw(const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update) override {
+    cuda::adamw(context_, state, squared_norm, update);
+  }
+
+  std::vector<PathInUse> paths() const override { return {matmul_.path(), attention_.path()}; }
+
+ private:
+  cuda::CudaContext context_;
+  cuda::Matmul matmul_;
+  cuda::Attention attention_;
+};
+
+}  // namespace
+
+std::vector<std::string> describe_cuda_libraries() {
+  std::vector<std::string> lines = cuda::describe_libraries();
+  lines.insert(lines.begin(), {cuda::describe_driver(), cuda::describe_runtime()});
+  return lines;
+}
+
+Backend open_cuda_backend(const CudaOptions& options) {
+  const cudaDeviceProp device = cuda::select_device(options.device);
+  auto runtime = std::make_unique<cuda::CudaRuntime>();
+  auto kernels = std::make_unique<CudaKernels>(cuda::CudaContext{
+      .stream = runtime->handle(Stream::compute),
+      .sm_version = 10 * device.major + device.minor,
+      .sm_count = device.multiProcessorCount,
+      .max_shared_bytes = static_cast<int>(device.sharedMemPerBlockOptin),
+      .options = options,
+  });
+  return {fmt::format("cuda:{} ({})", options.device, static_cast<const char*>(device.name)),
+          static_cast<int64_t>(device.totalGlobalMem), cuda_traits(), std::move(runtime), std::move(kernels)};
+}
+
+}  // namespace temper
