@@ -18,7 +18,7 @@ TEMPER_INLINE Words random_halves(RandomKey key, int64_t first) {
   Draws draws{};
 #pragma GCC unroll 4
   for (int i = 0; i < kLanes / 4; ++i) draws[i] = key.bits(first / 4 + i);
-  return __builtin_convertvector(__builtin_bit_cast(Halves, draws), Words);
+  return extended(__builtin_bit_cast(Halves, draws));
 }
 
 }  // namespace

@@ -57,7 +57,8 @@ class HeadWorker {
       const RowSpan keys = sequence.block(key_block);
       score(queries, keys);
       for (int64_t i = 0; i < queries.count; i += kLanes) update_softmax(peak + i, total + i, i, keys.count);
-      multiply_block(sum_t_, {transposed(v_), as_panels(p_), {dim_, lanes_for(queries)}, keys.count, 1, true});
+      multiply_block(sum_t_, {transposed(v_), as_panels(p_), {dim_, lanes_for(queries)}, keys.count, 1, true},
+                     ahead(all_k_, sequence.block(key_block + 1)));
     }
 
     for (int64_t i = 0; i < queries.count; i += kLanes) scale_sums(i, 1.0F / load(total + i));
@@ -106,8 +107,9 @@ class HeadWorker {
     }
   }
 
-  void add_to_dq(RowSpan queries, RowSpan keys) {
-    multiply_block(sum_t_, {transposed(k_), as_panels(ds_), {dim_, lanes_for(queries)}, keys.count, scale_, true});
+  void add_to_dq(RowSpan queries, RowSpan keys, RowSpan next_keys) {
+    multiply_block(sum_t_, {transposed(k_), as_panels(ds_), {dim_, lanes_for(queries)}, keys.count, scale_, true},
+                   ahead(all_k_, next_keys));
   }
 
   // A row of `shares` is this head's dk, then its dv. A block of keys meets its own queries first.
@@ -142,11 +144,22 @@ class HeadWorker {
     transpose_block(to, from.at(rows.first), {rows.count, dim_});
   }
 
-  // Loads k and v, and leaves the masked scores in p.
+  In as_floats(Out spare, In from, RowSpan rows) const {
+    if (!from.narrow) return from.at(rows.first);
+    copy_block(spare, from.at(rows.first), {rows.count, dim_});
+    return spare;
+  }
+
+  Lookahead ahead(In from, RowSpan rows) const {
+    return rows.count > 0 ? Lookahead(from.at(rows.first), {rows.count, dim_}) : Lookahead();
+  }
+
+  // Finds k and v, and leaves the masked scores in p.
   void score(RowSpan queries, RowSpan keys) {
-    copy_block(k_, all_k_.at(keys.first), {keys.count, dim_});
-    copy_block(v_, all_v_.at(keys.first), {keys.count, dim_});
-    multiply_block(p_, {as_stored(k_), as_panels(q_t_), {keys.count, lanes_for(queries)}, dim_, scale_});
+    k_ = as_floats(wide_k_, all_k_, keys);
+    v_ = as_floats(wide_v_, all_v_, keys);
+    multiply_block(p_, {as_stored(k_), as_panels(q_t_), {keys.count, lanes_for(queries)}, dim_, scale_},
+                   ahead(all_v_, keys));
     if (keys.first != queries.first) return;
     for (int64_t key = 1; key < keys.count; ++key) {
       for_vectors(key, [scores = row(p_, key)](int64_t i, int lanes) {
@@ -184,13 +197,15 @@ class HeadWorker {
   In all_q_;
   In all_k_;
   In all_v_;
+  In k_ = all_k_;  // the current block, in fp32
+  In v_ = all_v_;
 
   // These add up to attention_scratch_floats().
   float* free_;
   Out q_t_ = take(padded_head_dim(heads_), kBlock);
   Out sum_t_ = take(padded_head_dim(heads_), kBlock);  // out, or dq
-  Out k_ = take(kBlock, padded_head_dim(heads_));
-  Out v_ = take(kBlock, padded_head_dim(heads_));
+  Out wide_k_ = take(kBlock, padded_head_dim(heads_));
+  Out wide_v_ = take(kBlock, padded_head_dim(heads_));
   Out p_ = take(kBlock, kBlock);
   Out ds_ = take(kBlock, kBlock);
   Out q_ = take(kBlock, padded_head_dim(heads_));
@@ -256,7 +271,7 @@ void CpuKernels::attention_backward(const AttentionGradients& d, ConstTensor dou
            ++key_block) {
         const RowSpan keys = sequence.block(key_block);
         worker.meet_keys(queries, keys);
-        if (owns_queries) worker.add_to_dq(queries, keys);
+        if (owns_queries) worker.add_to_dq(queries, keys, sequence.block(key_block + 1));
         if (key_block >= first_owned) worker.add_to_dk_dv(shares_of(head), queries, keys);
       }
       if (owns_queries) worker.store_dq(d.q, queries);

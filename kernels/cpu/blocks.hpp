@@ -10,11 +10,57 @@ inline constexpr int kTileRows = 6;
 inline constexpr int kTileVectors = kRegisters / 8;
 inline constexpr int64_t kTileCols = int64_t{kTileVectors} * kLanes;
 
-void clear_block(Out to, Shape shape);
+[[gnu::noinline]] void clear_block(const Out& to, Shape shape);
 
 // These convert as they go. `shape` is that of `from`.
-void copy_block(Out to, In from, Shape shape);
-void transpose_block(Out to, In from, Shape shape);
+[[gnu::noinline]] void copy_block(const Out& to, const In& from, Shape shape);
+[[gnu::noinline]] void transpose_block(const Out& to, const In& from, Shape shape);
+
+// Memory that is needed next. A product asks for it a few lines at a time, so that it arrives behind the arithmetic.
+// The hardware does not foresee short pieces of many rows.
+class Lookahead {
+ public:
+  Lookahead() = default;
+  Lookahead(In block, Shape shape)
+      : row_(block.data),
+        row_step_(block.stride * block.element_bytes()),
+        row_bytes_(round_up(shape.cols * block.element_bytes(), kLine)),
+        lines_(shape.rows * row_bytes_ / kLine) {}
+
+  int64_t lines() const { return lines_; }
+
+  // Splits off about part / whole of the rows. Only before any fetch.
+  Lookahead take(int64_t part, int64_t whole) {
+    if (lines_ == 0) return {};
+    const int64_t row_lines = row_bytes_ / kLine;
+    const int64_t rows = lines_ / row_lines * part / whole;
+    Lookahead taken = *this;
+    taken.lines_ = rows * row_lines;
+    lines_ -= taken.lines_;
+    row_ += rows * row_step_;
+    return taken;
+  }
+
+  TEMPER_INLINE void fetch(int64_t lines) {
+    for (lines = std::min(lines, lines_); lines > 0; --lines, --lines_) {
+      __builtin_prefetch(row_ + offset_, 0, 2);
+      offset_ += kLine;
+      if (offset_ == row_bytes_) {
+        offset_ = 0;
+        row_ += row_step_;
+      }
+    }
+  }
+
+ private:
+  static constexpr int64_t kLine = 64;
+
+  const std::byte* row_ = nullptr;
+  int64_t row_step_ = 0;
+  int64_t row_bytes_ = 0;
+  int64_t lines_ = 0;
+  int64_t offset_ = 0;
+};
 
 // The left operand, in fp32. Element (i, k) is data[i · row_stride + k · depth_stride].
 struct Left {
@@ -47,6 +93,7 @@ struct Product {
 };
 
 // c is fp32. Each element is summed in order of k, so its bits do not depend on where in a block it lies.
-void multiply_block(Out c, const Product& product);
+[[gnu::noinline]] void multiply_block(const Out& c, const Product& product, Lookahead first = {},
+                                      Lookahead second = {});
 
 }  // namespace temper::cpu

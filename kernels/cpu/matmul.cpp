@@ -10,6 +10,9 @@
 namespace temper::cpu {
 namespace {
 
+// The packed slice of b takes under half of the L2 cache: 1 MiB or more beside AVX-512, and often 512 KiB elsewhere.
+constexpr int64_t kSliceDepth = kLanes == 16 ? kPackedDepth : kPackedDepth / 2;
+
 // op(x): a matrix as the product sees it.
 struct Operand {
   In stored;
@@ -17,6 +20,9 @@ struct Operand {
 
   Operand at(int64_t row, int64_t col) const {
     return {transpose ? stored.at(col, row) : stored.at(row, col), transpose};
+  }
+  Lookahead ahead(int64_t rows, int64_t cols) const {
+    return {stored, transpose ? Shape{cols, rows} : Shape{rows, cols}};
   }
 };
 
@@ -55,15 +61,21 @@ void multiply_task(Out c, Operand a, Operand b, Shape shape, int64_t depth, cons
   const Out sums = c.narrow ? Out(scratch.c, kPackedCols) : c;
   if (c.narrow && options.accumulate) copy_block(sums, c, shape);
 
-  const int64_t even_slice = round_up(ceil_div(depth, ceil_div(depth, kPackedDepth)), kLanes);
+  const int64_t even_slice = round_up(ceil_div(depth, ceil_div(depth, kSliceDepth)), kLanes);
   for (int64_t k = 0; k < depth; k += even_slice) {
     const int64_t slice = std::min(even_slice, depth - k);
     const Right right = pack_right(scratch.b, b.at(k, 0), slice, shape.cols);
+    const int64_t next_slice = std::min(even_slice, depth - k - slice);
+    Lookahead next_right = b.at(k + slice, 0).ahead(next_slice, shape.cols);
     for (int64_t row = 0; row < shape.rows; row += kPackedRows) {
       const int64_t rows = std::min(kPackedRows, shape.rows - row);
+      const int64_t rows_left = shape.rows - row - rows;
+      const Lookahead next_left = rows_left > 0
+                                      ? a.at(row + rows, k).ahead(std::min(kPackedRows, rows_left), slice)
+                                      : a.at(0, k + slice).ahead(std::min(kPackedRows, shape.rows), next_slice);
       const Left left = pack_left(scratch.a, a.at(row, k), rows, slice);
-      multiply_block(sums.at(row),
-                     {left, right, {rows, shape.cols}, slice, options.scale, options.accumulate || k > 0});
+      multiply_block(sums.at(row), {left, right, {rows, shape.cols}, slice, options.scale, options.accumulate || k > 0},
+                     next_left, next_right.take(rows, rows + rows_left));
     }
   }
 
@@ -92,7 +104,7 @@ Shape choose_task_shape(Shape c, int64_t most_rows, int threads) {
   return best;
 }
 
-static_assert(kPackedCols % kTileCols == 0 && kPackedDepth % kLanes == 0);
+static_assert(kPackedCols % kTileCols == 0 && kSliceDepth % kLanes == 0);
 static_assert(kPackedRows % kTileRows == 0 && kPackedRows % kLanes == 0 && kStagedRows % kTileRows == 0);
 
 }  // namespace

@@ -56,9 +56,10 @@ struct Block {
 
   Block at(int64_t row, int64_t col = 0) const {
     Block moved = *this;
-    moved.data += (row * stride + col) * (narrow ? 2 : 4);
+    moved.data += (row * stride + col) * element_bytes();
     return moved;
   }
+  int64_t element_bytes() const { return narrow ? 2 : 4; }
   Float* floats() const { return reinterpret_cast<Float*>(data); }
 
   Byte* data;
@@ -142,11 +143,22 @@ TEMPER_INLINE Vec rounded_to_bf16(Vec x) {
   return from_bits((bits & 0x7fffffffU) > 0x7f800000U ? Words{} + 0x7fff0000U : nearest);
 }
 
+// GCC would do this by halves.
+TEMPER_INLINE Words extended(Halves x) {
+#if defined(__AVX512F__)
+  return __builtin_bit_cast(Words, _mm512_maskz_cvtepu16_epi32(0xffff, __builtin_bit_cast(__m256i, x)));
+#elif defined(__AVX2__)
+  return __builtin_bit_cast(Words, _mm256_cvtepu16_epi32(__builtin_bit_cast(__m128i, x)));
+#else
+  return __builtin_convertvector(x, Words);
+#endif
+}
+
 TEMPER_INLINE Vec load(In from, int64_t col, int lanes = kLanes) {
   if (!from.narrow) return load(from.floats() + col, lanes);
   Halves halves{};
   memcpy(&halves, from.data + 2 * col, sizeof(uint16_t) * std::min(lanes, kLanes));
-  return from_bits(__builtin_convertvector(halves, Words) << 16);
+  return from_bits(extended(halves) << 16);
 }
 
 TEMPER_INLINE void store(Out to, int64_t col, Vec x, int lanes = kLanes) {
@@ -160,7 +172,7 @@ TEMPER_INLINE void store(Out to, int64_t col, Vec x, int lanes = kLanes) {
 
 // Calls body(i, lanes) over [0, count), with whole vectors and then what is left.
 template <class Body>
-[[gnu::flatten]] inline void for_vectors(int64_t count, Body body) {
+TEMPER_INLINE void for_vectors(int64_t count, Body body) {
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) body(i, kLanes);
   if (i < count) body(i, static_cast<int>(count - i) % kLanes);

@@ -24,16 +24,16 @@ class Threads {
   template <class Task>
   void for_tasks(int64_t tasks, Task task) const {
 #pragma omp parallel for schedule(dynamic) num_threads(count_) if (tasks > 1)
-    for (int64_t i = 0; i < tasks; ++i) task(i, omp_get_thread_num());
+    for (int64_t i = 0; i < tasks; ++i) run(task, i);
   }
 
   // body(row)
   template <class Body>
   void for_rows(Shape shape, Body body) const {
     // Long runs of rows suit the prefetchers; several for each thread even out the load.
-    const int64_t run = std::max(ceil_div(kGrain, shape.cols), shape.rows / (int64_t{8} * count_));
-    for_tasks(ceil_div(shape.rows, run), [&](int64_t task, int /*thread*/) {
-      for (int64_t row = task * run; row < std::min(shape.rows, (task + 1) * run); ++row) body(row);
+    const int64_t rows = std::max(ceil_div(kGrain, shape.cols), shape.rows / (int64_t{8} * count_));
+    for_tasks(ceil_div(shape.rows, rows), [&](int64_t task, int /*thread*/) {
+      for (int64_t row = task * rows; row < std::min(shape.rows, (task + 1) * rows); ++row) body(row);
     });
   }
 
@@ -48,6 +48,12 @@ class Threads {
   }
 
  private:
+  // Kernels are written as small lambdas, and are fast only once those are all inlined.
+  template <class Task>
+  [[gnu::flatten]] static void run(const Task& task, int64_t index) {
+    task(index, omp_get_thread_num());
+  }
+
   int count_;
 };
 

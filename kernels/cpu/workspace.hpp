@@ -8,12 +8,11 @@
 // The sizes of the kernels' scratch memory. They are the same for every instruction set.
 namespace temper::cpu {
 
-// A matrix product takes this much of the inner dimension at a time, and this many columns of b, which then fill
-// about half of a 512 KiB L2 cache.
-inline constexpr int64_t kPackedDepth = 384;
+// A matrix product takes at most this much of the inner dimension at a time, and this many columns of b.
+inline constexpr int64_t kPackedDepth = 576;
 inline constexpr int64_t kPackedCols = 192;
 // Rows of a that are copied at a time, where it cannot be read in place.
-inline constexpr int64_t kPackedRows = 96;
+inline constexpr int64_t kPackedRows = 48;
 // Rows of a bf16 output that are held in fp32 until their sums are complete.
 inline constexpr int64_t kStagedRows = 516;
 
