@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <queue>
+#include <unordered_map>
 #include <utility>
 
 #include "temper/core/text.hpp"
@@ -35,6 +36,8 @@ struct WordCache {
 
 Bpe::Bpe(const Setting& model, BpeTables tables)
     : tokens_(std::move(tables.tokens)),
+      ids_(tokens_.size()),
+      ranks_(tables.merges.size()),
       fuse_unknown_(model["fuse_unk"].flag_or(false)),
       ignore_merges_(model["ignore_merges"].flag_or(false)),
       serial_(next_bpe_serial()) {
@@ -63,9 +66,11 @@ void Bpe::read_vocabulary(const Setting& vocabulary) {
     const Setting id = vocabulary[left_over];
     id.reject(fmt::format("{} has that id too", quote(token(id.token_id()))));
   }
-  ids_.reserve(tokens_.size());
-  for (size_t id = 0; id < tokens_.size(); ++id) {
-    if (!tokens_[id].empty()) ids_.emplace(tokens_[id], id);
+  for (int32_t id = 0; id < std::ssize(tokens_); ++id) {
+    if (tokens_[id].empty()) continue;
+    ids_.insert(std::hash<std::string_view>()(tokens_[id]), id,
+                [&](int32_t other) { return tokens_[other] == tokens_[id]; });
+    ++size_;
   }
 }
 
@@ -74,7 +79,6 @@ void Bpe::read_merges(const Setting& merges, const BpeTables& tables) {
   if (!merges.json().empty())
     merges.fail(fmt::format("has {}, which is not two tokens", describe_json(merges.json()[0])));
   merges_.reserve(tables.merges.size());
-  int32_t rank = 0;
   for (const BpeTables::Merge& merge : tables.merges) {
     const std::string_view joined = std::string_view(tables.merge_text).substr(merge.begin, merge.end - merge.begin);
     const std::string_view left = joined.substr(0, merge.middle - merge.begin);
@@ -87,15 +91,15 @@ void Bpe::read_merges(const Setting& merges, const BpeTables& tables) {
       return *id;
     };
     const int32_t left_id = id_of(left);
-    const int32_t right_id = id_of(right);
-    merges_[pair_key(left_id, right_id)] = {rank++, id_of(joined)};
+    const uint64_t pair = pair_key(left_id, id_of(right));
+    ranks_.insert(pair, static_cast<int32_t>(merges_.size()), [&](int32_t rank) { return merges_[rank].pair == pair; });
+    merges_.push_back({pair, id_of(joined)});
     if (right.starts_with(kSpaceMark) && !left.ends_with(kSpaceMark)) words_merge_alone_ = false;
   }
 }
 
 std::optional<int32_t> Bpe::find(std::string_view token) const {
-  const auto found = ids_.find(token);
-  return found != ids_.end() ? std::optional(found->second) : std::nullopt;
+  return ids_.find(std::hash<std::string_view>()(token), [&](int32_t id) { return tokens_[id] == token; });
 }
 
 std::string_view Bpe::token(int32_t id) const {
@@ -173,35 +177,29 @@ void Bpe::merge(std::vector<Token>& tokens) const {
     int32_t next;
   };
   struct Candidate {
-    Merge merge;
+    int32_t rank;
     int32_t left;
-    int32_t left_id;
-    int32_t right_id;
-    bool operator<(const Candidate& other) const {
-      return std::pair(merge.rank, left) > std::pair(other.merge.rank, other.left);
-    }
+    bool operator<(const Candidate& other) const { return std::pair(rank, left) > std::pair(other.rank, other.left); }
   };
   const auto count = static_cast<int32_t>(tokens.size());
   std::vector<Links> links(count);
   std::priority_queue<Candidate> candidates;
   const auto consider = [&](int32_t left) {
     if (left < 0 || links[left].next == count) return;
-    const int32_t left_id = tokens[left].id;
-    const int32_t right_id = tokens[links[left].next].id;
-    const auto found = merges_.find(pair_key(left_id, right_id));
-    if (found != merges_.end()) candidates.push({found->second, left, left_id, right_id});
+    const uint64_t pair = pair_key(tokens[left].id, tokens[links[left].next].id);
+    const std::optional<int32_t> found = ranks_.find(pair, [&](int32_t rank) { return merges_[rank].pair == pair; });
+    if (found) candidates.push({*found, left});
   };
   for (int32_t i = 0; i < count; ++i) {
     links[i] = {i - 1, i + 1};
     consider(i);
   }
   while (!candidates.empty()) {
-    const Candidate best = candidates.top();
+    const auto [rank, left] = candidates.top();
     candidates.pop();
-    const int32_t left = best.left;
     const int32_t right = links[left].next;
-    if (tokens[left].id != best.left_id || right == count || tokens[right].id != best.right_id) continue;
-    tokens[left] = {best.merge.result, tokens[left].begin, tokens[right].end};
+    if (right == count || pair_key(tokens[left].id, tokens[right].id) != merges_[rank].pair) continue;
+    tokens[left] = {merges_[rank].result, tokens[left].begin, tokens[right].end};
     tokens[right].id = kNone;
     links[left].next = links[right].next;
     if (links[left].next != count) links[links[left].next].previous = left;

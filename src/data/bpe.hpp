@@ -3,9 +3,9 @@
 #include <array>
 #include <optional>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
+#include "src/data/hash_index.hpp"
 #include "src/data/pieces.hpp"
 #include "src/data/setting.hpp"
 #include "src/data/tokenizer_json.hpp"
@@ -17,14 +17,11 @@ namespace temper {
 class Bpe {
  public:
   Bpe(const Setting& model, BpeTables tables);
-  Bpe(const Bpe&) = delete;
-  Bpe& operator=(const Bpe&) = delete;
-  ~Bpe() = default;
 
   // Appends the tokens of one piece from the pre-tokenizer.
   void encode(Piece piece, std::vector<Token>& out) const;
 
-  int32_t size() const { return static_cast<int32_t>(ids_.size()); }
+  int32_t size() const { return size_; }
   std::optional<int32_t> find(std::string_view token) const;
   std::string_view token(int32_t id) const;  // empty if there is none
   std::optional<char> fallback_byte(int32_t id) const;
@@ -33,7 +30,7 @@ class Bpe {
   static constexpr int32_t kNone = -1;
 
   struct Merge {
-    int32_t rank;
+    uint64_t pair;  // of ids
     int32_t result;
   };
 
@@ -47,10 +44,12 @@ class Bpe {
 
   size_t word_end(std::string_view text, size_t begin) const;
 
-  std::vector<std::string> tokens_;                    // by id
-  std::unordered_map<std::string_view, int32_t> ids_;  // keys are in tokens_
-  std::unordered_map<uint64_t, Merge> merges_;         // by the pair of ids
-  std::array<int32_t, 256> byte_ids_{};                // of <0xHH>; kNone without byte fallback
+  std::vector<std::string> tokens_;  // by id
+  int32_t size_ = 0;                 // those that are not empty
+  HashIndex ids_;
+  std::vector<Merge> merges_;  // by rank
+  HashIndex ranks_;
+  std::array<int32_t, 256> byte_ids_{};  // of <0xHH>; kNone without byte fallback
   int32_t unknown_id_ = kNone;
   bool fuse_unknown_;
   bool ignore_merges_;

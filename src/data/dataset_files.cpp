@@ -139,13 +139,11 @@ DatasetFiles files_of_repository(Repository& repository) {
   }
 
   DatasetFiles files;
-  for (const std::string& file : data_files) {
-    if (chosen.contains(file)) {
-      files.read.push_back({repository.get(file), full_name(file)});
-    } else {
-      files.left_out.push_back(file);
-    }
-  }
+  const std::vector<std::string> names(chosen.begin(), chosen.end());
+  const std::vector<fs::path> paths = repository.get_all(names);
+  for (size_t i = 0; i < names.size(); ++i) files.read.push_back({paths[i], full_name(names[i])});
+  std::ranges::copy_if(data_files, std::back_inserter(files.left_out),
+                       [&](const std::string& file) { return !chosen.contains(file); });
   return files;
 }
 
