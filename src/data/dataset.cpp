@@ -50,12 +50,18 @@ class DatasetLoader {
   void read(const DatasetFile& file) {
     const std::unique_ptr<RowSource> source = open_rows(file.path, file.name);
     const int64_t rows_before = rows();
+    std::error_code no_size;  // as for a pipe
+    const auto file_bytes = static_cast<double>(fs::file_size(file.path, no_size));
+    double bytes = 0;
     for (std::vector<Job> batch; !(batch = next_batch(*source)).empty();) {
       if (format_ == nullptr && !batch[0].error) choose_format(source->parse(batch[0].raw));
 #pragma omp parallel for schedule(dynamic) num_threads(options_.threads)
       for (Job& job : batch) encode(*source, job);
-      for (const Job& job : batch) take(job);
-      progress_.update(0, fmt::format("{} rows", format_count(rows())));
+      for (const Job& job : batch) {
+        take(job);
+        bytes += static_cast<double>(job.raw.text.size());
+      }
+      progress_.update(no_size ? 0 : bytes / file_bytes, fmt::format("{} rows", format_count(rows())));
     }
     if (rows() == rows_before) throw InputError("{}: the file is empty: it has no rows", file.name);
     result_.files.push_back(file.name);

@@ -134,8 +134,8 @@ class JsonRows : public RowSource {
       row.text += block.substr(0, length);
       advance(length);
       if (std::ssize(row.text) > kMaxRowBytes) {
-        throw InputError("{}: the row that starts {} is longer than the limit of {}", place(row), quote(row.text),
-                         format_bytes(kMaxRowBytes));
+        throw InputError("{}: the row that starts {} is longer than the limit of {}{}", place(row), quote(row.text),
+                         format_bytes(kMaxRowBytes), layout_ == Layout::lines ? "" : ", or lacks a closing bracket");
       }
       if (length < block.size()) return;
     }
@@ -154,7 +154,8 @@ class JsonRows : public RowSource {
       if (next != ',') reject_here("',' or ']'");
       advance(1);
     }
-    if (const std::optional<char> first = skip_blanks(); !first || first == ']' || first == ',') reject_here("a row");
+    if (const std::optional<char> first = skip_blanks(); !first || first == ']' || first == ',')
+      reject_here(rows_ > 0 ? "a row after the comma" : "a row");
     return true;
   }
 

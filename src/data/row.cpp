@@ -30,6 +30,10 @@ Row::Row(Json fields, std::string place) : fields_(std::move(fields)), place_(st
   if (!fields_.is_object()) reject("a row must be an object with named fields, not {}", describe_json(fields_));
 }
 
+bool Row::has_column(std::string_view name) const {
+  return std::ranges::any_of(columns_except(), [&](const std::string& column) { return names_field(column, name); });
+}
+
 const Json* Row::find(std::string_view name) const {
   const Json::object_t::value_type* found = nullptr;
   for (const auto& field : fields_.get_ref<const Json::object_t&>()) {
@@ -42,11 +46,8 @@ const Json* Row::find(std::string_view name) const {
 
 const Json& Row::get(std::string_view name) const {
   if (const Json* value = find(name)) return *value;
-  const std::vector<std::string> columns = columns_except();
-  if (std::ranges::any_of(columns, [&](const std::string& column) { return names_field(column, name); })) {
-    reject("\"{}\" is null", name);
-  }
-  reject("the row has no \"{}\" field; it has {}", name, quote_list(columns));
+  if (has_column(name)) reject("\"{}\" is null", name);
+  reject("the row has no \"{}\" field; it has {}", name, quote_list(columns_except()));
 }
 
 const std::string& Row::text(std::string_view name) const {
@@ -66,7 +67,7 @@ std::vector<int64_t> Row::integers(std::string_view name) const {
   out.reserve(list.size());
   for (const Json& value : list) {
     if (!is_whole_number(value))
-      reject("{}[{}] is {}, which is not an integer in range", name, out.size(), describe_json(value));
+      reject("{}[{}] is {}, which is not an integer, or is too large", name, out.size(), describe_json(value));
     out.push_back(value.get<int64_t>());
   }
   return out;

@@ -18,6 +18,7 @@ class Row {
   // `place` starts each message about the row, as in "train.jsonl:7".
   Row(Json fields, std::string place);
 
+  bool has_column(std::string_view name) const;  // even if its value is null
   // Null if the field is missing or null.
   const Json* find(std::string_view name) const;
 

@@ -167,7 +167,7 @@ class AlpacaFormat : public RowFormat {
 }  // namespace
 
 DatasetFormat detect_format(const Row& row) {
-  const auto has = [&](std::string_view field) { return row.find(field) != nullptr; };
+  const auto has = [&](std::string_view field) { return row.has_column(field); };
   const std::string columns = quote_list(row.columns_except());
   std::vector<std::string> names;
   DatasetFormat found{};

@@ -8,7 +8,7 @@
 
 namespace temper {
 
-inline constexpr int64_t kMaxRowBytes = 64 * kMiB;
+inline constexpr int64_t kMaxRowBytes = 16 * kMiB;
 
 // A row's text and where it starts. Finding it is quick, so that the slow part, parsing, can be left to many threads.
 struct RawRow {
