@@ -12,6 +12,7 @@
 #include <cstring>
 #include <deque>
 #include <map>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -21,10 +22,10 @@ namespace temper::sim {
 namespace {
 
 constexpr int64_t kAddressBytes = 256 * kGiB;
-constexpr int64_t kGuardBytes = 64 * kKiB;       // on each side of an allocation: several rows of a real model
-constexpr int64_t kSlotMultiple = 64 * kKiB;     // whole pages on any machine
-constexpr int64_t kAlignedOffset = 256;          // an allocation is aligned as CUDA promises, and no better
-constexpr size_t kQuarantinedAllocations = 256;  // an address is reused only after this many more releases
+constexpr int64_t kGuardBytes = 64 * kKiB;      // on each side of an allocation: several rows of a real model
+constexpr int64_t kSlotMultiple = 64 * kKiB;    // whole pages on any machine
+constexpr int64_t kAlignedOffset = 256;         // an allocation is aligned as CUDA promises, and no better
+constexpr size_t kQuarantinedAllocations = 64;  // an address is reused only after this many more releases
 
 enum class Life : uint8_t { live, disowned, reclaimed };
 
@@ -35,33 +36,50 @@ struct Allocation {
 
 int64_t slot_bytes(int64_t bytes) { return round_up(kAlignedOffset + bytes, kSlotMultiple) + 2 * kGuardBytes; }
 
-constexpr int64_t kOnesBytes = kMiB;
+// Each change of protection costs in proportion to the pages and mappings that exist, and most of a workspace is never
+// used. So a large allocation is a private view of a file of ones, and its pages go when it does.
+constexpr int64_t kLargeBytes = kMiB;
+constexpr int64_t kOnesBytes = 8 * kMiB;
 
 int open_file_of_ones() {
   const int file = memfd_create("ones", MFD_CLOEXEC);
-  const std::string ones(kOnesBytes, '\xff');
-  if (write(file, ones.data(), kOnesBytes) != kOnesBytes) fail("cannot create a file in memory");
+  const std::string ones(kSlotMultiple, '\xff');
+  for (int64_t done = 0; done < kOnesBytes; done += kSlotMultiple) {
+    if (write(file, ones.data(), kSlotMultiple) != kSlotMultiple) fail("cannot create a file in memory");
+  }
   return file;
 }
 
-// A large allocation is mapped from a file, so that only the pages in use exist. The cost of each change of protection
-// grows with their number, and most of a workspace is never used.
+// Replaces an allocation's pages with those of `file`, over and over, or with none. They come back poisoned.
+void remap(std::byte* start, int64_t bytes, std::optional<int> file) {
+  const int64_t mapped = round_up(kAlignedOffset + bytes, kSlotMultiple);
+  for (int64_t done = 0; done < mapped; done += kOnesBytes) {
+    if (mmap(start - kAlignedOffset + done, std::min(kOnesBytes, mapped - done), PROT_READ | PROT_WRITE,
+             MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE | (file ? 0 : MAP_ANONYMOUS), file.value_or(-1),
+             0) == MAP_FAILED) {
+      fail("cannot map device memory");
+    }
+  }
+  __asan_poison_memory_region(start - kAlignedOffset, mapped);
+}
+
 void fill_with_ones(std::byte* start, int64_t bytes) {
-  if (bytes < kOnesBytes) {
+  if (bytes < kLargeBytes) {
     std::memset(start, 0xff, bytes);
     return;
   }
   static const int ones = open_file_of_ones();
-  const int64_t mapped = round_up(kAlignedOffset + bytes, kSlotMultiple);
-  for (int64_t done = 0; done < mapped; done += kOnesBytes) {
-    if (mmap(start - kAlignedOffset + done, std::min(kOnesBytes, mapped - done), PROT_READ | PROT_WRITE,
-             MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, ones, 0) == MAP_FAILED) {
-      fail("cannot map device memory");
-    }
-  }
-  // The sanitizer's mmap may have cleared the poison around it.
-  __asan_poison_memory_region(start - kAlignedOffset, mapped);
+  remap(start, bytes, ones);
   __asan_unpoison_memory_region(start, bytes);
+}
+
+void discard(std::byte* start, int64_t bytes) {
+  if (bytes >= kLargeBytes) {
+    remap(start, bytes, std::nullopt);
+    return;
+  }
+  std::memset(start, 0xff, bytes);
+  __asan_poison_memory_region(start, round_up(bytes, 8));
 }
 
 struct Memory {
@@ -137,8 +155,7 @@ void reclaim_device(void* start) {
   Memory& m = memory();
   Allocation& allocation = m.allocations.at(static_cast<std::byte*>(start));
   allocation.life = Life::reclaimed;
-  fill_with_ones(static_cast<std::byte*>(start), allocation.bytes);
-  __asan_poison_memory_region(start, round_up(allocation.bytes, 8));
+  discard(static_cast<std::byte*>(start), allocation.bytes);
   m.quarantine.push_back(static_cast<std::byte*>(start));
   if (m.quarantine.size() > kQuarantinedAllocations) {
     std::byte* oldest = m.quarantine.front();
