@@ -5,34 +5,50 @@
 LINT := $(BUILD)/lint
 CXX_FILES := $(sort $(shell find include src kernels test -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh'))
 PYTHON_FILES := $(sort $(shell find scripts test -name '*.py'))
-SHELL_FILES = $(shell grep -rlIE '^#!.*\b(ba)?sh$$' scripts .ci)
+SHELL_FILES = $(shell grep -rlIE '^#!.*\b(ba)?sh$$' scripts mk .ci)
 
 # clang-tidy spends its time in library headers, so it reads each folder's sources as one translation unit.
-TIDY_FOLDERS := $(sort $(patsubst %/,%,$(dir $(filter %.cpp %.cu,$(CXX_FILES)))))
-tidy_name = $(subst /,-,$(patsubst src/%,%,$(patsubst kernels/%,%,$1)))
-TIDY_FLAGS = -std=c++20 $(INCLUDES) $(CPPFLAGS) -fopenmp -Wall -Wextra -Wno-missing-field-initializers
+# These stand alone: the first redefines the CUDA back end's entry points, and the second has cuDNN's huge frontend.
+TIDY_ALONE := kernels/cuda/without_cuda.cpp kernels/cuda/cudnn_graph.cpp
+NEEDS_TOOLKIT := $(filter-out $(CUDA_SOURCES),$(filter kernels/cuda/%,$(CXX_FILES))) test/sim/% test/nvidia/%
+TIDY_SOURCES := $(filter-out $(if $(HAVE_CUDA),,$(NEEDS_TOOLKIT)),$(filter %.cpp %.cu,$(CXX_FILES)))
+TIDY_FLAGS = -std=c++20 $(INCLUDES) $(CUDA_INCLUDES) $(CUDNN_INCLUDES) $(CPPFLAGS) -fopenmp \
+  -Wall -Wextra -Wno-missing-field-initializers
 
-# $1 is the folder, $2 its name.
-define tidy_rules
-TIDY_SOURCES_$2 ?= $(sort $(wildcard $1/*.cpp $1/*.cu))
-$(LINT)/$2.cpp: SOURCES_OF_UNIT = $$(TIDY_SOURCES_$2)
-.PHONY: lint-$2
-lint: $(LINT)/$2.ok
-lint-$2: $(LINT)/$2.ok
-	@clang-format --dry-run --Werror $(filter $1/% include/temper/$2/%,$(CXX_FILES))
+# src/core/ gives core, and test/unit/ gives test-unit.
+tidy_name = $(subst /,-,$(patsubst src/%,%,$(patsubst kernels/%,%,$(1:/=))))
+sources_in = $(filter $(wildcard $1*),$(TIDY_SOURCES))
+
+# $1 is the unit, $2 its sources and $3 its folder's name. Kernels come last, after the simulator's shim.
+define tidy_unit
+$(LINT)/$1.cpp: UNIT := $(filter %.cpp,$2) $(if $(filter %.cu,$2),test/sim/shim.hpp $(filter %.cu,$2))
+lint lint-$3: $(LINT)/$1.ok
 endef
-$(foreach folder,$(TIDY_FOLDERS),$(eval $(call tidy_rules,$(folder),$(call tidy_name,$(folder)))))
+
+# $1 is the folder and $2 its name.
+define tidy_folder
+$(call tidy_unit,$2,$(filter-out $(TIDY_ALONE),$(call sources_in,$1)),$2)
+$(foreach file,$(filter $(TIDY_ALONE),$(call sources_in,$1)),$(eval $(call tidy_unit,$(basename $(notdir $(file))),$(file),$2)))
+.PHONY: lint-$2
+lint-$2:
+	@clang-format --dry-run --Werror $(filter $1% include/temper/$2/%,$(CXX_FILES))
+endef
+$(foreach folder,$(sort $(dir $(TIDY_SOURCES))),$(eval $(call tidy_folder,$(folder),$(call tidy_name,$(folder)))))
+
+# All the checks would take two minutes to walk the frontend.
+$(LINT)/cudnn_graph.ok: TIDY_OPTIONS := --checks='-*,clang-diagnostic-*,readability-identifier-naming'
+$(LINT)/cudnn_graph.ok: $(CUDNN_SETUP)
 
 # Rewritten only when the list of sources changes.
 .PRECIOUS: $(LINT)/%.cpp
 $(LINT)/%.cpp: lint-always
 	@mkdir -p $(@D)
-	@printf '#include "%s"\n' $(SOURCES_OF_UNIT) > $@.new
+	@printf '#include "%s"\n' $(UNIT) > $@.new
 	@if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; fi
 
 $(LINT)/%.ok: $(LINT)/%.cpp .clang-tidy mk/lint.mk
 	@echo "  TIDY  $*"
-	@clang-tidy --quiet --config-file=.clang-tidy $< -- $(TIDY_FLAGS) -fno-caret-diagnostics \
+	@clang-tidy --quiet --config-file=.clang-tidy $(TIDY_OPTIONS) $< -- $(TIDY_FLAGS) -fno-caret-diagnostics \
 	  -Wp,-MMD,$(@:.ok=.d) -Wp,-MT,$@ -Wp,-MP
 	@touch $@
 
@@ -45,6 +61,7 @@ $(LINT)/venv/installed: scripts/requirements-lint.txt
 
 .PHONY: lint lint-always lint-format lint-layers lint-shell lint-python format
 lint: lint-format lint-layers lint-shell lint-python
+	@$(if $(HAVE_CUDA),,echo "SKIPPED clang-tidy on the CUDA back end and the simulator: $(WHY_NO_CUDA).")
 
 lint-format:
 	@clang-format --dry-run --Werror $(CXX_FILES)
