@@ -19,7 +19,7 @@ doctest::skip skip_unless_loads(Load load) {
   }
 }
 
-// cuDNN's own description of a device. Its keys are not documented.
+// cuDNN's own description of a device. Its keys are not documented; these serve 9.10, 9.19 and 9.29.
 std::string device_json(int sm_version) {
   const int sm_count = sm_version == 90 ? 132 : sm_version == 80 ? 108 : 128;
   const int shared_bytes = sm_version == 90 ? 232448 : sm_version == 80 ? 166912 : 101376;
@@ -29,7 +29,7 @@ std::string device_json(int sm_version) {
       "maxSharedMemoryPerBlockOptin": {}, "reservedSharedMemoryPerBlock": 1024, "maxCtasPerSM": 32,
       "maxThreadsPerBlock": 1024, "maxThreadsPerSM": 2048, "pciDeviceId": 0, "isTccDriver": 0, "supportCoopLaunch": 1,
       "totalGlobalMem": 85899345920, "smClockRateKHz": 1400000, "memClockRateKHz": 1500000, "l2CacheSize": 41943040,
-      "cudaDeviceId": 0}})",
+      "cudaDeviceId": 0, "smCountOrigin": 0, "oversizedSharedMemoryPerBlock": 0, "memoryBusWidth": 5120}})",
                      sm_version * 10, sm_count, shared_bytes);
 }
 
