@@ -63,7 +63,7 @@ for argument; do
     --help) exit 0 ;;
     doctor) echo "attention gave way"; exit "${DOCTOR_STATUS:-0}" ;;
     device=cuda) loss=${CUDA_LOSS:-2.00001} steps=${CUDA_STEPS:-$steps} ;;
-    *_full.toml) echo "${FULL_ERROR:-the run does not fit}"; exit 2 ;;
+    *_full.toml) echo "${FULL_ERROR:-this run needs 70 GiB}"; exit 2 ;;
     *_lora.toml) steps=8 ;;
     output_dir=*) out=${argument#*=} ;;
   esac
