@@ -1,10 +1,9 @@
 #pragma once
 
-#include <omp.h>
-
 #include <algorithm>
 #include <cstdint>
 
+#include "kernels/cpu/thread_pool.hpp"
 #include "temper/core/numeric.hpp"
 #include "temper/core/tensor.hpp"
 
@@ -16,15 +15,14 @@ class Threads {
   // Enough elements for a task to outweigh the cost of handing it out.
   static constexpr int64_t kGrain = 16384;
 
-  explicit Threads(int count) : count_(count) {}
+  explicit Threads(int count) : count_(count), pool_(count) {}
 
   int count() const { return count_; }
 
   // task(index, thread), started in order of index.
   template <class Task>
   void for_tasks(int64_t tasks, Task task) const {
-#pragma omp parallel for schedule(dynamic) num_threads(count_) if (tasks > 1)
-    for (int64_t i = 0; i < tasks; ++i) run(task, i);
+    pool_.run(tasks, run<Task>, &task);
   }
 
   // body(row)
@@ -50,11 +48,12 @@ class Threads {
  private:
   // Kernels are written as small lambdas, and are fast only once those are all inlined.
   template <class Task>
-  [[gnu::flatten]] static void run(const Task& task, int64_t index) {
-    task(index, omp_get_thread_num());
+  [[gnu::flatten]] static void run(const void* task, int64_t index, int thread) noexcept {
+    (*static_cast<const Task*>(task))(index, thread);
   }
 
   int count_;
+  mutable ThreadPool pool_;
 };
 
 }  // namespace temper::cpu
