@@ -21,21 +21,17 @@ bool examine(Backend backend, const Examination& examination) {
   std::string op;
   int cases = 0;
   int failures = 0;
-  double worst = 0;
   bool healthy = true;
   const auto close_op = [&] {
     if (cases == 0) return;
-    fmt::print("  {:<6}{:<20}{:>3} cases, worst error {:.0f}% of the tolerance\n", failures == 0 ? "ok" : "FAIL", op,
-               cases, 100 * worst);
+    fmt::print("  {:<6}{:<20}{:>3} cases\n", failures == 0 ? "ok" : "FAIL", op, cases);
     std::fflush(stdout);
     cases = failures = 0;
-    worst = 0;
   };
   run_op_table(backend, examination.size, examination.filter, [&](const OpCaseResult& result) {
     if (result.op != op) close_op();
     op = result.op;
     ++cases;
-    worst = std::max(worst, result.worst_error);
     if (result.failure.empty()) return;
     ++failures;
     healthy = false;

@@ -102,6 +102,7 @@ RunFolder::RunFolder(const Config& config, const std::string& name) {
   if (difference_from(path_, config).empty()) return;
   Config resolved = config;
   resolved.output_dir = path_;
+  resolved.overwrite = false;  // that was permission for one run
   write_file(path_ / kConfigFile, to_toml(resolved));
 }
 

@@ -1,0 +1,191 @@
+#include "temper/model/llama.hpp"
+
+#include <cmath>
+
+#include "temper/cpu/backend.hpp"
+#include "temper/train/feed.hpp"
+#include "test/support/support.hpp"
+
+namespace temper {
+namespace {
+
+const std::vector<std::string> kEveryProjection{"q_proj",    "k_proj",  "v_proj",   "o_proj",
+                                                "gate_proj", "up_proj", "down_proj"};
+
+ModelSpec small_spec(std::optional<AdapterConfig> lora, bool tied = false) {
+  LlamaConfig llama{.layers = 2,
+                    .hidden = 20,
+                    .intermediate = 28,
+                    .heads = {4, 2, 6},
+                    .vocabulary = 37,
+                    .max_positions = 64,
+                    .tied_embeddings = tied};
+  return {llama, DType::f32, std::move(lora), 64};
+}
+
+// The example at `place` in the step: every third label is masked, and ids repeat.
+Example small_example(int place) {
+  constexpr std::array kLengths{60, 2, 1, 55, 17};
+  Example example;
+  for (int i = 0; i < kLengths.at(place); ++i) {
+    example.ids.push_back(static_cast<int32_t>(RandomKey(place, RandomUse::tests).bits(i) % 37));
+    example.labels.push_back(i % 3 == 2 ? kNoLabel : example.ids.back());
+  }
+  return example;
+}
+
+using Cut = std::vector<std::vector<int>>;
+const Cut kOnePass{{0, 1, 2, 3, 4}};
+
+Backend cpu_with_small_chunks(int64_t row_multiple) {
+  Backend backend = open_cpu_backend(1);
+  backend.traits.logits_bytes = 0;  // the head then needs two chunks
+  backend.traits.row_multiple = row_multiple;
+  return backend;
+}
+
+// A model with random weights on the CPU, where the host can read and write its tensors.
+struct SmallModel {
+  explicit SmallModel(const ModelSpec& spec, int64_t row_multiple = 1)
+      : backend(cpu_with_small_chunks(row_multiple)),
+        arena(*backend.runtime, 256 * kMiB, false),
+        ops(backend, arena),
+        model(ops, spec),
+        feed(ops, 256, 5) {
+    uint64_t index = 0;
+    for (const Parameter& parameter : model.store().parameters()) {
+      const bool norm = parameter.spec.kind == ParameterKind::norm;
+      // Larger adapters make attention so sharp that differences stop being linear at any step that fp32 resolves.
+      const float bound = is_adapter(parameter.spec.kind) ? 0.15F : 0.4F;
+      ops.fill_uniform(parameter.value, RandomKey(7, RandomUse::tests)[index++], bound);
+      for (float& weight : floats(parameter.value)) weight += norm ? 1 : 0;
+    }
+  }
+
+  static std::span<float> floats(Tensor t) { return {t.as<float>(), static_cast<size_t>(t.elements())}; }
+
+  // The summed loss. Leaves its gradient in the parameters.
+  double loss(const Cut& cut, uint64_t step = 0) {
+    for (const ParameterGroup& group : model.store().groups()) {
+      if (group.gradient) ops.fill(group.gradient, 0);
+    }
+    Batch batch;
+    for (const std::vector<int>& places : cut) {
+      PackedPass& pass = batch.passes.emplace_back();
+      for (const int place : places) pass.add(small_example(place), place);
+      pass.finish(backend.traits.row_multiple);
+    }
+    const Buffer sum = temporary(ops, "loss", DType::f32, {1, 1});
+    ops.fill(sum, 0);
+    for (const Pass& pass : feed.send(batch, RandomKey(0, RandomUse::dropout)[step])) {
+      model.accumulate_gradients(pass, sum, 1);
+    }
+    return floats(sum)[0];
+  }
+
+  Backend backend;
+  Arena arena;
+  Ops ops;
+  Llama model;
+  Feed feed;
+};
+
+double dot(std::span<const float> a, std::span<const float> b) {
+  double sum = 0;
+  for (size_t i = 0; i < a.size(); ++i) sum += double{a[i]} * b[i];
+  return sum;
+}
+
+// The loss's slope as `weights` move along `direction`, by the five-point formula.
+double numeric_slope(SmallModel& small, std::span<float> weights, std::span<const float> direction) {
+  constexpr double kStep = 0.02;
+  const std::vector<float> start(weights.begin(), weights.end());
+  const auto loss_at = [&](double distance) {
+    for (size_t i = 0; i < start.size(); ++i) weights[i] = static_cast<float>(start[i] + distance * direction[i]);
+    return small.loss(kOnePass);
+  };
+  const double near = loss_at(kStep) - loss_at(-kStep);
+  const double far = loss_at(2 * kStep) - loss_at(-2 * kStep);
+  std::ranges::copy(start, weights.begin());
+  return (8 * near - far) / (12 * kStep);
+}
+
+struct OpCounter : RangeListener {
+  void begin(const RangeInfo& range) override { ++counts[std::string(range.name)]; }
+  void end() override {}
+  std::map<std::string, int> counts;
+};
+
+}  // namespace
+
+TEST_CASE("model: each tensor's gradient matches finite differences") {
+  const struct {
+    std::string why;
+    ModelSpec spec;
+  } cases[] = {{"every weight", small_spec({})},
+               {"a tied matrix gets the embedding's gradient and the head's", small_spec({}, true)},
+               {"adapters everywhere", small_spec(AdapterConfig{3, 5, 0, false, kEveryProjection})},
+               {"a stacked matrix with a part left out",
+                small_spec(AdapterConfig{2, 4, 0, true, {"q_proj", "v_proj", "up_proj"}})},
+               {"backward regenerates the masks", small_spec(AdapterConfig{3, 5, 0.25, false, kEveryProjection})},
+               {"backward stops inside layer 0", small_spec(AdapterConfig{3, 5, 0, false, {"down_proj"}})}};
+  for (const auto& row : cases) {
+    CAPTURE(row.why);
+    SmallModel small(row.spec);
+    for (const Parameter& parameter : small.model.store().parameters()) {
+      int64_t first = 0;
+      for (const ParameterPart& part : parameter.spec.parts) {
+        if (!parameter.gradient) continue;
+        CAPTURE(part.name);
+        small.loss(kOnePass);
+        const std::span<float> computed = SmallModel::floats(parameter.gradient.slice_rows(first, part.rows));
+        const std::vector<float> gradient(computed.begin(), computed.end());
+        const double norm = std::sqrt(dot(gradient, gradient));
+        REQUIRE(norm > 0);
+        // Along the gradient, which shows a wrong size, plus a random direction, which shows what it lacks.
+        std::vector<float> direction(gradient.size());
+        for (size_t i = 0; i < direction.size(); ++i) {
+          const double random = RandomKey(first, RandomUse::tests).uniform(i) * std::sqrt(3.0 / gradient.size());
+          direction[i] = static_cast<float>(gradient[i] / norm + random);
+        }
+        const double slope =
+            numeric_slope(small, SmallModel::floats(parameter.value.slice_rows(first, part.rows)), direction);
+        CHECK(std::abs(slope - dot(gradient, direction)) < 2e-3 * norm);
+        first += part.rows;
+      }
+    }
+  }
+}
+
+TEST_CASE("model: the gradient does not depend on the cut or on filler rows, even with dropout") {
+  for (const ModelSpec& spec : {small_spec({}, true), small_spec(AdapterConfig{3, 5, 0.25, false, kEveryProjection})}) {
+    SmallModel whole(spec);
+    SmallModel split(spec, 64);
+    // The pass of example 2 alone has no target at all.
+    CHECK(split.loss({{4, 0}, {2}, {3, 1}}) == doctest::Approx(whole.loss(kOnePass)).epsilon(1e-6));
+    for (size_t i = 0; i < whole.model.store().groups().size(); ++i) {
+      const std::span<float> want = SmallModel::floats(whole.model.store().groups()[i].gradient);
+      const std::span<float> got = SmallModel::floats(split.model.store().groups()[i].gradient);
+      for (size_t j = 0; j < got.size(); ++j) got[j] -= want[j];
+      CHECK(dot(got, got) <= 1e-10 * dot(want, want));
+    }
+  }
+}
+
+TEST_CASE("model: dropout masks differ from step to step") {
+  SmallModel small(small_spec(AdapterConfig{3, 5, 0.25, false, kEveryProjection}));
+  const double first = small.loss(kOnePass, 0);
+  CHECK(small.loss(kOnePass, 1) != first);
+  CHECK(small.loss(kOnePass, 0) == first);
+}
+
+TEST_CASE("model: the backward pass stops at the first trainable tensor") {
+  SmallModel small(small_spec(AdapterConfig{3, 5, 0, false, {"down_proj"}}));
+  OpCounter counter;
+  small.loss(kOnePass);
+  CHECK(counter.counts["attention"] == 2);
+  CHECK(counter.counts["attention_backward"] == 1);
+  CHECK(counter.counts["swiglu_backward"] == 1);
+}
+
+}  // namespace temper
