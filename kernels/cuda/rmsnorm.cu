@@ -171,7 +171,7 @@ void rmsnorm(const CudaContext& context, Tensor y, Tensor rstd, Tensor x, ConstT
              float eps) {
   with_packs({y, x, skip, weight}, [&]<class T, int N>() {
     const LaunchShape shape{dim3(narrow_count(x.rows())), dim3(threads_for_row<kPackSize<T>>(x.cols(), kNormThreads))};
-    launch(rmsnorm_kernel<T, (N > 1)>, shape, context.stream, y.as<T>(), rstd.as<float>(), x.as<T>(), skip.as<T>(),
+    launch(rmsnorm_kernel<T, N != 1>, shape, context.stream, y.as<T>(), rstd.as<float>(), x.as<T>(), skip.as<T>(),
            weight.as<T>(), narrow_count(x.cols()), eps);
   });
 }
