@@ -90,9 +90,9 @@ def bf16_loss(method: str, moments: str, work: Path) -> Iterator[Figure]:
     exact = temper.train(job, work)
     rounded = temper.train(job, work, "dtype=bf16", f"optimizer.state_dtype={moments}")
     yield step_error("loss", rounded.steps, exact.steps, 0.01)
-    # Two runs that learn nothing would agree too.
+    # Two runs that learn nothing would agree too, so the loss must fall by five times that limit.
     first, last = (fmean(step.loss for step in steps) for steps in (rounded.steps[:5], rounded.steps[-5:]))
-    yield Figure("last loss / first loss", last / first, at_most=0.9)
+    yield Figure("last loss / first loss", last / first, at_most=0.95)
     yield none_of("warnings on loading final/", load_final(rounded.final)[1])
 
 
