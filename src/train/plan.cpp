@@ -64,11 +64,13 @@ Plan plan_without_data(const Config& config, ModelSpec model, const PlanTarget& 
 Plan plan_run(const Config& config, const ModelSpec& model, const PlanTarget& target, const Dataset& dataset,
               int64_t max_seq_len) {
   StepSchedule schedule(config, dataset.size());
-  const int64_t step_tokens = most_in_a_step(schedule, [&](std::span<const int64_t> examples) {
+  const int64_t fullest_step = most_in_a_step(schedule, [&](std::span<const int64_t> examples) {
     int64_t tokens = 0;
     for (const int64_t example : examples) tokens += dataset.length(example);
     return tokens;
   });
+  // A run with a step limit may never reach the longest example.
+  const int64_t step_tokens = std::max(fullest_step, model.longest_example);
   const auto plan_with = [&](int64_t tokens_per_pass, int64_t largest_pass) {
     return dry_run(config, model, target, tokens_per_pass,
                    {largest_pass, step_tokens, most_passes(step_tokens, tokens_per_pass)});

@@ -117,5 +117,12 @@ TEST_CASE("golden: training gives the results of transformers and PEFT, however 
   }
 }
 
+TEST_CASE("golden: a run may stop before its longest row") {
+  const TempDir dir;
+  const ProgramResult result = run_program({"./train", "test/golden/cases/full-tied/job.toml", "device=cpu",
+                                            "batch_size=1", "max_steps=1", "output_dir=" + (dir / "run").string()});
+  CHECK_MESSAGE(result.status == 0, result.err);
+}
+
 }  // namespace
 }  // namespace temper::testing
