@@ -28,8 +28,8 @@ TEST_CASE("cudnn_layout: calls cover every sequence once, within the planned wor
         const Sequences sequences{{}, starts};
         const int64_t rows = round_up(sequences.tokens(), kRowMultiple);
         for (const bool backward : {false, true}) {
-          INFO(fmt::format("sm_{}, {} key heads, {} sequences, backward {}", sm_version, heads.key_value, count,
-                           backward));
+          INFO(fmt::format("sm_{}, {} key heads, {} sequences, backward {}", sm_version, heads.key_value,
+                           sequences.count(), backward));
           int next = 0;
           for (const auto& [first, served, shape] : cudnn_calls(sequences, rows, heads, backward, sm_version)) {
             REQUIRE(first == next);
