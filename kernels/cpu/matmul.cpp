@@ -37,7 +37,11 @@ Right pack_right(float* to, Operand b, int64_t depth, int64_t cols) {
     }
   } else {
     constexpr int64_t kRows = 8;  // few enough that memory is still read along its rows
+    Lookahead upcoming = b.ahead(depth, cols);
+    const int64_t lines = kRows * upcoming.lines() / depth;
+    upcoming.fetch(lines);
     for (int64_t k = 0; k < depth; k += kRows) {
+      upcoming.fetch(lines);
       for (int64_t col = 0; col < cols; col += kTileCols) {
         copy_block(panel(col).at(k), b.stored.at(k, col),
                    {std::min(kRows, depth - k), std::min(kTileCols, cols - col)});
