@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kLossThreads)
     const auto xs = RowTile<T, N>::load(row, tile, cols);
     const float max_before = own_max;
     for_own_packs<N>(tile, cols, [&](int k, int col) {
-      if (col < kept) xs[k].store(kept_row + col);
+      if (col < kept) xs[k].store_shared(kept_row + col);
 #pragma unroll
       for (int i = 0; i < N; ++i) own_max = fmaxf(own_max, xs[k][i]);
     });

@@ -40,7 +40,10 @@ template <class T, int N = kPackSize<T>>
 class Pack {
  public:
   __device__ static Pack load(const T* from) { return Pack(*reinterpret_cast<const Bits*>(from)); }
-  __device__ void store(T* to) const { *reinterpret_cast<Bits*>(to) = bits_; }
+
+  // To global memory. This is the ordinary store, but one that nvcc cannot split into words, as it may an assignment.
+  __device__ void store(T* to) const { __stwb(reinterpret_cast<Bits*>(to), bits_); }
+  __device__ void store_shared(T* to) const { *reinterpret_cast<Bits*>(to) = bits_; }
 
   __device__ static Pack zeros() { return Pack(Bits{}); }
 

@@ -34,6 +34,12 @@ __global__ void convert_kernel(To* __restrict__ y, int64_t y_stride, const From*
   Pack<To, N>::of([&](int i) { return from[i]; }).store(y + at.row * y_stride + at.col);
 }
 
+// key.bits16(col + i), in a form that lets the compiler see which elements of a pack share a call of bits().
+template <int N>
+__device__ uint32_t bits16_in_pack(RandomKey key, uint64_t col, int i) {
+  return N % 4 == 0 ? static_cast<uint16_t>(key.bits(col / 4 + i / 4) >> (16 * (i % 4))) : key.bits16(col + i);
+}
+
 // y = x · scale where the mask keeps, else 0; plus the old y with `accumulate`. The mask is computed, never stored.
 // Bytes:  reads x and writes y, which `accumulate` also reads; bandwidth-bound. 4096 x 4096 in bf16 moves 67 MB,
 //         so at least 20 µs at 3.35 TB/s.
@@ -50,8 +56,8 @@ __global__ void dropout_kernel(T* y, const T* x, const int32_t* __restrict__ exa
   const RandomKey key = mask.for_token(examples[at.row], positions[at.row]);
   const uint32_t threshold = mask.threshold();
   const float scale = mask.scale();
-  const auto out =
-      Pack<T, N>::of([&](int i) { return old[i] + (key.bits16(at.col + i) >= threshold ? in[i] * scale : 0.0F); });
+  const auto out = Pack<T, N>::of(
+      [&](int i) { return old[i] + (bits16_in_pack<N>(key, at.col, i) >= threshold ? in[i] * scale : 0.0F); });
   out.store(y + offset);
 }
 

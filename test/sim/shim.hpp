@@ -13,6 +13,8 @@
 #include <utility>
 
 #include "test/sim/kernel.hpp"
+#include "test/sim/memory.hpp"
+#include "test/sim/sim.hpp"
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): the names are CUDA's
 
@@ -100,6 +102,12 @@ T __shfl_down_sync(unsigned mask, T value, int distance, int width = 32, temper:
 template <class T>
 T __ldg(const T* from) {
   return *from;
+}
+
+template <class T>
+void __stwb(T* to, T value) {
+  if (!temper::sim::is_device_address(to)) temper::sim::fail("__stwb: the address is not in global memory");
+  *to = value;
 }
 
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
