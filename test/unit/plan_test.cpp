@@ -40,7 +40,8 @@ TEST_CASE("plan: every shipped recipe fits one 80 GB GPU, even if all rows are f
                                                         {"llama3_2_1b_lora.toml", "llama3.2-1b"},
                                                         {"llama3_2_1b_full.toml", "llama3.2-1b"}}) {
     const Plan plan = plan_recipe(recipe, preset, {}).plan;
-    CHECK_MESSAGE(plan.fits(), (recipe + ": " + describe_memory(plan.peak)));
+    const std::string sizes = recipe + ": " + describe_memory(plan.peak);
+    CHECK_MESSAGE(plan.fits(), sizes);
   }
 }
 
