@@ -46,8 +46,8 @@ def _starting_tensors(job: Job) -> trainer.Tensors:
     return trainer.trained_tensors(trainer.load_model(job.model, job.adapter))
 
 
-def _against_reference(run: temper.Run, job: Job, rows: Sequence[Row]) -> Iterator[Figure]:
-    want = trainer.train(job, rows)
+def _against_reference(run: temper.Run, job: Job, rows: Sequence[Row], *, float64: bool = False) -> Iterator[Figure]:
+    want = trainer.train(job, rows, float64=float64)
     yield from step_errors(run.steps, want.steps)
     yield update_error(want.start, run.tensors(), trainer.trained_tensors(want.model))
     loaded, complaints = load_final(run.final)
@@ -117,7 +117,9 @@ def smollm2_tokenize(work: Path) -> Iterator[Figure]:
 def smollm2(method: str, work: Path) -> Iterator[Figure]:
     job, rows = _smollm2_job(work, method)
     run = temper.train(job, work)
-    yield from _against_reference(run, job, rows)
+    # At this depth PyTorch's fp32 gradients are themselves off by 1e-4, enough to flip the sign of one near zero.
+    # Adam's first update is that sign, and one flip moves a small tensor's update by several percent.
+    yield from _against_reference(run, job, rows, float64=True)
     yield none_of("faults in final/'s tokenizer", tokenizer_faults(run.final, job.model))
 
 
