@@ -13,8 +13,9 @@ BUILD := build
 PACKAGES := tomlplusplus fmt libpcre2-8 libutf8proc libcurl libcrypto
 
 CXXFLAGS ?= -O2
-# -Wrestrict misfires inside std::string in GCC 12.
-WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-restrict $(if $(WERROR),-Werror)
+# -Wrestrict misfires inside std::string in GCC 12, and -Wdangling-reference on any view in GCC 13.
+WARNINGS := -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-restrict -Wno-dangling-reference \
+  $(if $(WERROR),-Werror)
 INCLUDES := -Iinclude -I.
 COMPILE = $(CXX) -std=c++20 $(INCLUDES) $(CPPFLAGS) $(WARNINGS) -fopenmp -MMD -MP
 LDLIBS += -fopenmp -ldl

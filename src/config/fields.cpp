@@ -201,11 +201,6 @@ Field choice_index(const std::vector<std::string>& names, const std::function<vo
           }};
 }
 
-std::string expand_home(const std::string& path) {
-  const auto home = environment("HOME");
-  return home && (path == "~" || path.starts_with("~/")) ? *home + path.substr(1) : path;
-}
-
 }  // namespace temper::config
 
 namespace temper {

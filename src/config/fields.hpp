@@ -46,6 +46,4 @@ Field choice(Enum& field, const std::vector<std::string>& names) {
       [&field] { return static_cast<size_t>(field); });
 }
 
-std::string expand_home(const std::string& path);
-
 }  // namespace temper::config

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "temper/core/error.hpp"
+#include "temper/core/text.hpp"
 
 namespace temper {
 namespace {
@@ -119,6 +120,11 @@ bool File::lock(bool wait) {
   if (errno == EWOULDBLOCK) return false;
   if (errno == ENOSYS || errno == ENOLCK) return true;  // a cluster file system mounted without locks
   throw RunError("{}: cannot lock: {}", path_.string(), std::strerror(errno));
+}
+
+std::string expand_home(const std::string& path) {
+  const std::optional<std::string> home = environment("HOME");
+  return home && (path == "~" || path.starts_with("~/")) ? *home + path.substr(1) : path;
 }
 
 std::string read_file(const fs::path& path) {

@@ -90,6 +90,8 @@ std::string dump_json(const Json& value, int indent) {
   return value.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
+void write_json_file(const fs::path& path, const Json& value) { write_file(path, dump_json(value, 2) + "\n"); }
+
 std::string describe_json(const Json& value) {
   if (value.is_string()) return quote(value.get_ref<const std::string&>());
   constexpr size_t kLongest = 120;

@@ -34,25 +34,25 @@ struct WordCache {
 
 }  // namespace
 
-Bpe::Bpe(const Setting& model, BpeTables tables)
+Bpe::Bpe(const JsonField& model, BpeTables tables)
     : tokens_(std::move(tables.tokens)),
       ids_(tokens_.size()),
       ranks_(tables.merges.size()),
-      fuse_unknown_(model["fuse_unk"].flag_or(false)),
-      ignore_merges_(model["ignore_merges"].flag_or(false)),
+      fuse_unknown_(model["fuse_unk"].flag(false)),
+      ignore_merges_(model["ignore_merges"].flag(false)),
       serial_(next_bpe_serial()) {
-  if (model["type"].text_or("BPE") != "BPE") model["type"].unsupported("BPE");
-  if (const Setting dropout = model["dropout"]; dropout && dropout.json() != 0) dropout.unsupported("null");
+  if (model["type"].text("BPE") != "BPE") model["type"].unsupported("BPE");
+  if (const JsonField dropout = model["dropout"]; dropout && dropout.json() != 0) dropout.unsupported("null");
   for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
-    if (!model[affix].text_or("").empty()) model[affix].unsupported("null");
+    if (!model[affix].text("").empty()) model[affix].unsupported("null");
   }
   read_vocabulary(model["vocab"]);
-  if (const Setting unknown = model["unk_token"]) {
+  if (const JsonField unknown = model["unk_token"]) {
     unknown_id_ = find(unknown.text()).value_or(kNone);
-    if (unknown_id_ == kNone) unknown.reject("it is not in the vocabulary");
+    if (unknown_id_ == kNone) unknown.refuse("it is not in the vocabulary");
   }
   byte_ids_.fill(kNone);
-  if (model["byte_fallback"].flag_or(false)) {
+  if (model["byte_fallback"].flag(false)) {
     for (int byte = 0; byte < 256; ++byte) byte_ids_[byte] = find(fmt::format("<0x{:02X}>", byte)).value_or(kNone);
   }
   // With a token for every byte, no character is dropped or fused, so only a merge can join two words.
@@ -60,11 +60,11 @@ Bpe::Bpe(const Setting& model, BpeTables tables)
   read_merges(model["merges"], tables);
 }
 
-void Bpe::read_vocabulary(const Setting& vocabulary) {
-  if (!vocabulary.json().is_object()) vocabulary.reject("it must map tokens to ids");
+void Bpe::read_vocabulary(const JsonField& vocabulary) {
+  if (!vocabulary.json().is_object()) vocabulary.refuse("it must map tokens to ids");
   for (const std::string& left_over : vocabulary.names()) {
-    const Setting id = vocabulary[left_over];
-    id.reject(fmt::format("{} has that id too", quote(token(id.token_id()))));
+    const JsonField id = vocabulary[left_over];
+    id.refuse(fmt::format("{} has that id too", quote(token(token_id(id)))));
   }
   for (int32_t id = 0; id < std::ssize(tokens_); ++id) {
     if (tokens_[id].empty()) continue;
@@ -74,8 +74,8 @@ void Bpe::read_vocabulary(const Setting& vocabulary) {
   }
 }
 
-void Bpe::read_merges(const Setting& merges, const BpeTables& tables) {
-  if (!merges.json().is_array()) merges.reject("it must be a list");
+void Bpe::read_merges(const JsonField& merges, const BpeTables& tables) {
+  if (!merges.json().is_array()) merges.refuse("it must be a list");
   if (!merges.json().empty())
     merges.fail(fmt::format("has {}, which is not two tokens", describe_json(merges.json()[0])));
   merges_.reserve(tables.merges.size());

@@ -7,8 +7,8 @@
 
 #include "src/data/hash_index.hpp"
 #include "src/data/pieces.hpp"
-#include "src/data/setting.hpp"
 #include "src/data/tokenizer_json.hpp"
+#include "temper/core/json_field.hpp"
 #include "temper/data/tokenizer.hpp"
 
 namespace temper {
@@ -16,7 +16,7 @@ namespace temper {
 // Byte-pair encoding: tokenizer.json's "model". Threads may share one.
 class Bpe {
  public:
-  Bpe(const Setting& model, BpeTables tables);
+  Bpe(const JsonField& model, BpeTables tables);
 
   // Appends the tokens of one piece from the pre-tokenizer.
   void encode(Piece piece, std::vector<Token>& out) const;
@@ -34,8 +34,8 @@ class Bpe {
     int32_t result;
   };
 
-  void read_vocabulary(const Setting& vocabulary);
-  void read_merges(const Setting& merges, const BpeTables& tables);
+  void read_vocabulary(const JsonField& vocabulary);
+  void read_merges(const JsonField& merges, const BpeTables& tables);
 
   // Tokens in these count bytes from the start of `word`.
   const std::vector<Token>& cached_tokens(std::string_view word) const;

@@ -103,62 +103,61 @@ void byte_level_stage(Piece in, Pieces& out) {
   for (size_t i = 0; i < in.text.size(); ++i) out.append(alphabet[static_cast<uint8_t>(in.text[i])], in.origins[i]);
 }
 
-void add_byte_level(const Setting& step, std::vector<Stage>& stages) {
+void add_byte_level(const JsonField& step, std::vector<Stage>& stages) {
   constexpr std::string_view kGpt2Words =
       R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-  if (step["add_prefix_space"].flag_or(true)) stages.push_back(prefix_stage(" ", PrefixWhen::missing));
-  if (step["use_regex"].flag_or(true)) stages.push_back(isolate_stage(Regex(kGpt2Words)));
+  if (step["add_prefix_space"].flag(true)) stages.push_back(prefix_stage(" ", PrefixWhen::missing));
+  if (step["use_regex"].flag(true)) stages.push_back(isolate_stage(Regex(kGpt2Words)));
   stages.emplace_back(byte_level_stage);
 }
 
-void add_metaspace(const Setting& step, std::vector<Stage>& stages) {
+void add_metaspace(const JsonField& step, std::vector<Stage>& stages) {
   const std::string mark(kSpaceMark);
   if (step["replacement"].text() != mark) step["replacement"].unsupported(mark);
   stages.push_back(replace_stage(" ", mark));
-  const std::string scheme =
-      step["add_prefix_space"].flag_or(true) ? step["prepend_scheme"].text_or("always") : "never";
+  const std::string scheme = step["add_prefix_space"].flag(true) ? step["prepend_scheme"].text("always") : "never";
   if (scheme == "always" || scheme == "first") {
     stages.push_back(prefix_stage(mark, scheme == "first" ? PrefixWhen::missing_at_text_start : PrefixWhen::missing));
   } else if (scheme != "never") {
     step["prepend_scheme"].unsupported("first, always and never");
   }
-  if (step["split"].flag_or(true)) stages.push_back(isolate_stage(Regex(fmt::format("{0}[^{0}]*", mark))));
+  if (step["split"].flag(true)) stages.push_back(isolate_stage(Regex(fmt::format("{0}[^{0}]*", mark))));
 }
 
-Stage split_stage(const Setting& step) {
+Stage split_stage(const JsonField& step) {
   if (step["behavior"].text() != "Isolated") step["behavior"].unsupported("Isolated");
-  if (step["invert"].flag_or(false)) step["invert"].unsupported("false");
-  const Setting pattern = step["pattern"]["Regex"];
+  if (step["invert"].flag(false)) step["invert"].unsupported("false");
+  const JsonField pattern = step["pattern"]["Regex"];
   if (!pattern) step["pattern"].unsupported("a Regex");
   try {
     return isolate_stage(Regex(pattern.text()));
   } catch (const std::invalid_argument& error) {
-    pattern.reject(error.what());
+    pattern.refuse(error.what());
   }
 }
 
 }  // namespace
 
-std::vector<Setting> flatten_sequence(const Setting& entry, const std::string& list_name) {
+std::vector<JsonField> flatten_sequence(const JsonField& entry, const std::string& list_name) {
   if (!entry) return {};
   if (entry["type"].text() != "Sequence") return {entry};
-  std::vector<Setting> steps;
-  for (const Setting& item : entry[list_name].items()) {
-    for (Setting& step : flatten_sequence(item, list_name)) steps.push_back(std::move(step));
+  std::vector<JsonField> steps;
+  for (const JsonField& item : entry[list_name].items()) {
+    for (JsonField& step : flatten_sequence(item, list_name)) steps.push_back(std::move(step));
   }
   return steps;
 }
 
-std::vector<Stage> make_normalizer(const Setting& normalizer) {
+std::vector<Stage> make_normalizer(const JsonField& normalizer) {
   std::vector<Stage> stages;
-  for (const Setting& step : flatten_sequence(normalizer, "normalizers")) {
+  for (const JsonField& step : flatten_sequence(normalizer, "normalizers")) {
     const std::string type = step["type"].text();
     if (type == "NFC") {
       stages.emplace_back(nfc_stage);
     } else if (type == "Prepend") {
       stages.push_back(prefix_stage(step["prepend"].text(), PrefixWhen::always));
     } else if (type == "Replace") {
-      const std::string pattern = step["pattern"]["String"].text_or("");
+      const std::string pattern = step["pattern"]["String"].text("");
       if (pattern.empty()) step["pattern"].unsupported("a String that is not empty");
       stages.push_back(replace_stage(pattern, step["content"].text()));
     } else {
@@ -168,9 +167,9 @@ std::vector<Stage> make_normalizer(const Setting& normalizer) {
   return stages;
 }
 
-std::vector<Stage> make_pre_tokenizer(const Setting& pre_tokenizer) {
+std::vector<Stage> make_pre_tokenizer(const JsonField& pre_tokenizer) {
   std::vector<Stage> stages;
-  for (const Setting& step : flatten_sequence(pre_tokenizer, "pretokenizers")) {
+  for (const JsonField& step : flatten_sequence(pre_tokenizer, "pretokenizers")) {
     const std::string type = step["type"].text();
     if (type == "ByteLevel") {
       add_byte_level(step, stages);
@@ -179,7 +178,7 @@ std::vector<Stage> make_pre_tokenizer(const Setting& pre_tokenizer) {
     } else if (type == "Split") {
       stages.push_back(split_stage(step));
     } else if (type == "Digits") {
-      stages.push_back(isolate_stage(Regex(step["individual_digits"].flag_or(false) ? R"(\p{N})" : R"(\p{N}+)")));
+      stages.push_back(isolate_stage(Regex(step["individual_digits"].flag(false) ? R"(\p{N})" : R"(\p{N}+)")));
     } else {
       step["type"].unsupported("ByteLevel, Digits, Metaspace and Split");
     }
@@ -202,9 +201,9 @@ Pieces run_stages(std::span<const Stage> stages, Piece piece) {
   return pieces;
 }
 
-bool is_byte_level(const Setting& pre_tokenizer) {
+bool is_byte_level(const JsonField& pre_tokenizer) {
   return std::ranges::any_of(flatten_sequence(pre_tokenizer, "pretokenizers"),
-                             [](const Setting& step) { return step["type"].text() == "ByteLevel"; });
+                             [](const JsonField& step) { return step["type"].text() == "ByteLevel"; });
 }
 
 std::string from_byte_level(std::string_view token) {

@@ -3,20 +3,20 @@
 #include <vector>
 
 #include "src/data/pieces.hpp"
-#include "src/data/setting.hpp"
+#include "temper/core/json_field.hpp"
 
 namespace temper {
 
 // From tokenizer.json's entries of the same names, which may be null. Sequences are flattened.
-std::vector<Stage> make_normalizer(const Setting& normalizer);
-std::vector<Stage> make_pre_tokenizer(const Setting& pre_tokenizer);
+std::vector<Stage> make_normalizer(const JsonField& normalizer);
+std::vector<Stage> make_pre_tokenizer(const JsonField& pre_tokenizer);
 
 Pieces run_stages(std::span<const Stage> stages, Piece piece);
 
 // The steps of an entry that is null, one step, or a Sequence with its steps under `list_name`.
-std::vector<Setting> flatten_sequence(const Setting& entry, const std::string& list_name);
+std::vector<JsonField> flatten_sequence(const JsonField& entry, const std::string& list_name);
 
-bool is_byte_level(const Setting& pre_tokenizer);
+bool is_byte_level(const JsonField& pre_tokenizer);
 
 // The bytes that a token in the ByteLevel alphabet stands for.
 std::string from_byte_level(std::string_view token);

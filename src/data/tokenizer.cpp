@@ -21,23 +21,23 @@ struct Surround {
   std::vector<int32_t> after;
 };
 
-Surround read_post_processor(const Setting& post_processor) {
+Surround read_post_processor(const JsonField& post_processor) {
   Surround surround;
-  for (const Setting& step : flatten_sequence(post_processor, "processors")) {
+  for (const JsonField& step : flatten_sequence(post_processor, "processors")) {
     if (step["type"].text() == "ByteLevel") continue;  // it only trims spaces from offsets
     if (step["type"].text() != "TemplateProcessing") step["type"].unsupported("ByteLevel and TemplateProcessing");
     std::vector<int32_t> before;
     int texts = 0;
-    for (const Setting& item : step["single"].items()) {
+    for (const JsonField& item : step["single"].items()) {
       if (item["Sequence"]) {
         ++texts;
         continue;
       }
-      const Setting ids = step["special_tokens"][item["SpecialToken"]["id"].text()]["ids"];
-      if (!ids) ids.reject("the template uses that token");
-      for (const Setting& id : ids.items()) (texts == 0 ? before : surround.after).push_back(id.token_id());
+      const JsonField ids = step["special_tokens"][item["SpecialToken"]["id"].text()]["ids"];
+      if (!ids) ids.refuse("the template uses that token");
+      for (const JsonField& id : ids.items()) (texts == 0 ? before : surround.after).push_back(token_id(id));
     }
-    if (texts != 1) step["single"].reject("it must hold the text once");
+    if (texts != 1) step["single"].refuse("it must hold the text once");
     surround.before.insert(surround.before.begin(), before.begin(), before.end());
   }
   return surround;

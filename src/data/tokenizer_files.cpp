@@ -33,24 +33,24 @@ constexpr std::string_view kTokenizerClasses = R"json({
 })json";
 
 // A string, or an object with flags.
-AddedToken read_added_token(const Setting& entry, bool special) {
+AddedToken read_added_token(const JsonField& entry, bool special) {
   if (entry.json().is_string()) return {.content = entry.text()};
   return {.content = entry["content"].text(),
-          .normalized = entry["normalized"].flag_or(!entry["special"].flag_or(special)),
-          .lstrip = entry["lstrip"].flag_or(false),
-          .rstrip = entry["rstrip"].flag_or(false),
-          .single_word = entry["single_word"].flag_or(false)};
+          .normalized = entry["normalized"].flag(!entry["special"].flag(special)),
+          .lstrip = entry["lstrip"].flag(false),
+          .rstrip = entry["rstrip"].flag(false),
+          .single_word = entry["single_word"].flag(false)};
 }
 
-std::vector<Setting> in_id_order(const Setting& tokens_by_id) {
-  std::map<int32_t, Setting> sorted;
+std::vector<JsonField> in_id_order(const JsonField& tokens_by_id) {
+  std::map<int32_t, JsonField> sorted;
   for (const std::string& name : tokens_by_id.names()) {
     int32_t id = 0;
     const auto [end, error] = std::from_chars(name.data(), name.data() + name.size(), id);
-    if (error != std::errc() || end != name.data() + name.size()) tokens_by_id[name].reject("its key must be an id");
+    if (error != std::errc() || end != name.data() + name.size()) tokens_by_id[name].refuse("its key must be an id");
     sorted.emplace(id, tokens_by_id[name]);
   }
-  std::vector<Setting> tokens;
+  std::vector<JsonField> tokens;
   tokens.reserve(sorted.size());
   for (const auto& [id, token] : sorted) tokens.push_back(token);
   return tokens;
@@ -62,7 +62,7 @@ TokenizerFiles::JsonFile TokenizerFiles::read(Repository& model, const std::stri
   const std::optional<fs::path> path = model.find(file);
   if (!path) return {};
   JsonFile result{.json = read_json_file(*path), .name = path->string()};
-  if (!result.json.is_object()) result.root().reject("it must be an object");
+  if (!result.json.is_object()) result.root().refuse("it must be an object");
   return result;
 }
 
@@ -80,17 +80,17 @@ TokenizerFiles::TokenizerFiles(Repository& model) {
   config_ = read(model, "tokenizer_config.json");
   model_config_ = read(model, "config.json");
   if (!config_.root()["added_tokens_decoder"]) special_tokens_map_ = read(model, "special_tokens_map.json");
-  if (const Setting split = config_.root()["split_special_tokens"]; split.flag_or(false)) split.unsupported("false");
+  if (const JsonField split = config_.root()["split_special_tokens"]; split.flag(false)) split.unsupported("false");
   apply_class();
 }
 
 void TokenizerFiles::apply_class() {
-  const Setting config = config_.root();
-  const Setting declared =
+  const JsonField config = config_.root();
+  const JsonField declared =
       config["tokenizer_class"] ? config["tokenizer_class"] : model_config_.root()["tokenizer_class"];
-  std::string name = declared.text_or("TokenizersBackend");
+  std::string name = declared.text("TokenizersBackend");
   if (name.ends_with("Fast")) name.resize(name.size() - 4);
-  const std::string model_type = model_config_.root()["model_type"].text_or("");
+  const std::string model_type = model_config_.root()["model_type"].text("");
   // transformers overrules the class for Mistral's models, and where a byte-level file is declared to be Llama 2's.
   if (name == "TokenizersBackend" || name == "PreTrainedTokenizer" || model_type == "mistral" ||
       model_type == "mixtral" || (name == "LlamaTokenizer" && is_byte_level(pipeline()["pre_tokenizer"]))) {
@@ -102,12 +102,12 @@ void TokenizerFiles::apply_class() {
         "LlamaTokenizer, CodeLlamaTokenizer, GPT2Tokenizer, PreTrainedTokenizerFast and TokenizersBackend");
 
   if (name != "GPT2Tokenizer") {
-    const char* scheme = name == "LlamaTokenizer" && config["legacy"].flag_or(false) ? "always" : "first";
-    recipe["pre_tokenizer"]["prepend_scheme"] = config["add_prefix_space"].flag_or(true) ? scheme : "never";
+    const char* scheme = name == "LlamaTokenizer" && config["legacy"].flag(false) ? "always" : "first";
+    recipe["pre_tokenizer"]["prepend_scheme"] = config["add_prefix_space"].flag(true) ? scheme : "never";
   } else {
-    recipe["pre_tokenizer"]["add_prefix_space"] = config["add_prefix_space"].flag_or(false);
+    recipe["pre_tokenizer"]["add_prefix_space"] = config["add_prefix_space"].flag(false);
   }
-  if (pipeline()["model"]["type"].text_or("BPE") != "BPE") pipeline()["model"]["type"].unsupported("BPE");
+  if (pipeline()["model"]["type"].text("BPE") != "BPE") pipeline()["model"]["type"].unsupported("BPE");
   Json& file = tokenizer_.json;
   Json bpe;
   bpe["vocab"] = std::move(file["model"]["vocab"]);
@@ -119,16 +119,16 @@ void TokenizerFiles::apply_class() {
   class_defaults_ = std::move(recipe["special"]);
 }
 
-Setting TokenizerFiles::special(const std::string& key) const {
+JsonField TokenizerFiles::special(const std::string& key) const {
   if (special_tokens_map_.json.contains(key)) return special_tokens_map_.root()[key];
   if (config_.json.contains(key)) return config_.root()[key];
-  return Setting(class_defaults_, config_.name)[key];
+  return JsonField(class_defaults_, config_.name)[key];
 }
 
 std::vector<AddedToken> TokenizerFiles::added_tokens() const {
   std::vector<AddedToken> tokens;
   std::map<std::string, size_t> places;
-  const auto add = [&](const Setting& entry, bool named_special) {
+  const auto add = [&](const JsonField& entry, bool named_special) {
     AddedToken token = read_added_token(entry, named_special);
     if (token.content.empty()) return;
     const auto [place, is_new] = places.try_emplace(token.content, tokens.size());
@@ -139,36 +139,36 @@ std::vector<AddedToken> TokenizerFiles::added_tokens() const {
     }
   };
 
-  const Setting in_config = config_.root()["added_tokens_decoder"];
+  const JsonField in_config = config_.root()["added_tokens_decoder"];
   if (!in_config || class_defaults_.is_null()) {
-    for (const Setting& entry : pipeline()["added_tokens"].items()) add(entry, false);
+    for (const JsonField& entry : pipeline()["added_tokens"].items()) add(entry, false);
   }
-  for (const Setting& entry : in_id_order(in_config)) add(entry, false);
+  for (const JsonField& entry : in_id_order(in_config)) add(entry, false);
   for (const char* key : {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
-    if (const Setting entry = special(key)) add(entry, true);
+    if (const JsonField entry = special(key)) add(entry, true);
   }
   for (const std::string& key : config_.root().names()) {
     if (key.ends_with("_token") && special(key).json().is_string()) add(special(key), true);  // image_token, say
   }
   for (const char* key : {"extra_special_tokens", "additional_special_tokens"}) {
-    const Setting extra = special(key);
+    const JsonField extra = special(key);
     if (extra.json().is_object()) {
       for (const std::string& name : extra.names()) add(extra[name], true);
     } else {
-      for (const Setting& entry : extra.items()) add(entry, true);
+      for (const JsonField& entry : extra.items()) add(entry, true);
     }
   }
   return tokens;
 }
 
 std::optional<std::string> TokenizerFiles::eos_token() const {
-  const Setting entry = special("eos_token");
+  const JsonField entry = special("eos_token");
   return entry ? std::optional(read_added_token(entry, true).content) : std::nullopt;
 }
 
 std::optional<int32_t> TokenizerFiles::model_eos_id() const {
-  const Setting id = model_config_.root()["eos_token_id"];
-  return is_token_id(id.json()) ? std::optional(id.token_id()) : std::nullopt;
+  const JsonField id = model_config_.root()["eos_token_id"];
+  return whole_number(id.json(), 0, kMaxTokenId) ? std::optional(token_id(id)) : std::nullopt;
 }
 
 }  // namespace temper

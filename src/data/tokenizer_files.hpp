@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "src/data/added_tokens.hpp"
-#include "src/data/setting.hpp"
 #include "src/data/tokenizer_json.hpp"
+#include "temper/core/json_field.hpp"
 #include "temper/formats/repository.hpp"
 
 namespace temper {
@@ -18,7 +18,7 @@ class TokenizerFiles {
   explicit TokenizerFiles(Repository& model);
 
   // tokenizer.json, with what the class replaces replaced.
-  Setting pipeline() const { return tokenizer_.root(); }
+  JsonField pipeline() const { return tokenizer_.root(); }
   BpeTables take_tables() { return std::move(tables_); }
 
   // In the order in which those outside the vocabulary get their ids, which are not yet set.
@@ -33,12 +33,12 @@ class TokenizerFiles {
     Json json;  // null if there is no such file
     std::string name;
 
-    Setting root() const { return {json, name}; }
+    JsonField root() const { return {json, name}; }
   };
 
   static JsonFile read(Repository& model, const std::string& file);
   void apply_class();
-  Setting special(const std::string& key) const;
+  JsonField special(const std::string& key) const;
 
   BpeTables tables_;
   JsonFile tokenizer_;

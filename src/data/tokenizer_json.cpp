@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "src/data/setting.hpp"
+#include "temper/core/json_field.hpp"
 
 namespace temper {
 namespace {

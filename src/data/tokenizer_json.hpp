@@ -4,9 +4,13 @@
 #include <string_view>
 #include <vector>
 
-#include "temper/core/json.hpp"
+#include "temper/core/json_field.hpp"
 
 namespace temper {
+
+inline constexpr int32_t kMaxTokenId = (1 << 22) - 1;
+
+inline int32_t token_id(const JsonField& id) { return static_cast<int32_t>(id.integer(0, kMaxTokenId)); }
 
 // model.vocab and model.merges, which are nearly all of a tokenizer.json.
 struct BpeTables {

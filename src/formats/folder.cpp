@@ -37,9 +37,4 @@ std::vector<std::string> list_folder(const fs::path& folder, int max_depth) {
   return names;
 }
 
-fs::path expand_home(const std::string& path) {
-  const std::optional<std::string> home = environment("HOME");
-  return home && (path == "~" || path.starts_with("~/")) ? *home + path.substr(1) : path;
-}
-
 }  // namespace temper

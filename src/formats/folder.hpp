@@ -19,7 +19,4 @@ bool is_file(const fs::path& path);
 // The files below `folder`, as sorted relative names. Hidden folders such as .git are not entered.
 std::vector<std::string> list_folder(const fs::path& folder, int max_depth = std::numeric_limits<int>::max());
 
-// Replaces a leading "~/", which a shell leaves alone in a config file or after "key=".
-fs::path expand_home(const std::string& path);
-
 }  // namespace temper

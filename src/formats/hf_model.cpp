@@ -4,8 +4,8 @@
 #include <set>
 
 #include "src/formats/folder.hpp"
-#include "src/formats/json_fields.hpp"
 #include "temper/core/error.hpp"
+#include "temper/core/json_field.hpp"
 #include "temper/core/log.hpp"
 #include "temper/core/text.hpp"
 
@@ -36,13 +36,13 @@ constexpr const char* kIndexFile = "model.safetensors.index.json";
 StoredTensors open_shards(Repository& model, const fs::path& index_path) {
   StoredTensors all{.origin = index_path.string()};
   const Json index = read_json_file(index_path);
-  const JsonFields weight_map = JsonFields(index, all.origin).object("weight_map");
+  const JsonField weight_map = JsonField(index, all.origin)["weight_map"].object();
   std::map<std::string, std::string> shard_of;
   std::set<std::string> distinct;
-  for (const auto& entry : index.at("weight_map").get_ref<const Json::object_t&>()) {
-    const std::string shard = weight_map.text(entry.first);
-    if (!is_inner_path(shard)) weight_map.refuse(entry.first, "a shard must lie inside the model's folder");
-    shard_of[entry.first] = shard;
+  for (const std::string& name : weight_map.names()) {
+    const std::string shard = weight_map[name].text();
+    if (!is_inner_path(shard)) weight_map[name].refuse("a shard must lie inside the model's folder");
+    shard_of[name] = shard;
     distinct.insert(shard);
   }
 
@@ -59,7 +59,7 @@ StoredTensors open_shards(Repository& model, const fs::path& index_path) {
     all.by_name.merge(stored.by_name);
   }
   for (const auto& [name, shard] : shard_of) {
-    if (!all.by_name.contains(name)) weight_map.refuse(name, "that file has no such tensor");
+    if (!all.by_name.contains(name)) weight_map[name].refuse("that file has no such tensor");
   }
   return all;
 }

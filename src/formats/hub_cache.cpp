@@ -8,7 +8,7 @@
 #include <limits>
 
 #include "src/formats/folder.hpp"
-#include "src/formats/json_fields.hpp"
+#include "temper/core/json_field.hpp"
 #include "temper/core/log.hpp"
 #include "temper/core/text.hpp"
 
@@ -36,16 +36,16 @@ bool try_to_write(const fs::path& path, std::string_view content) {
 
 HubListing read_cached_listing(const fs::path& path) {
   const Json json = read_json_file(path);
-  const JsonFields fields(json, path.string());
-  fields.integer("format_version", kListingFormat, kListingFormat);
-  const JsonFields files = fields.object("files");
+  const JsonField fields = JsonField(json, path.string()).object();
+  fields["format_version"].integer(kListingFormat, kListingFormat);
+  const JsonField files = fields["files"].object();
   HubListing listing;
-  for (const auto& entry : json.at("files").get_ref<const Json::object_t&>()) {
-    if (!is_inner_path(entry.first)) files.refuse(entry.first, "not a name inside the repository");
-    const JsonFields file = files.object(entry.first);
-    listing[entry.first] = {.size = file.integer("size", 0, std::numeric_limits<int64_t>::max()),
-                            .git_sha1 = file.text("blob_id"),
-                            .lfs_sha256 = file.text("lfs_sha256", "")};
+  for (const std::string& name : files.names()) {
+    if (!is_inner_path(name)) files[name].refuse("not a name inside the repository");
+    const JsonField file = files[name].object();
+    listing[name] = {.size = file["size"].integer(0, std::numeric_limits<int64_t>::max()),
+                     .git_sha1 = file["blob_id"].text(),
+                     .lfs_sha256 = file["lfs_sha256"].text("")};
   }
   return listing;
 }
@@ -66,7 +66,7 @@ bool is_plain_name(std::string_view text) {
 fs::path hugging_face_home() {
   if (const std::optional<std::string> home = environment("HF_HOME")) return expand_home(*home);
   if (const std::optional<std::string> cache = environment("XDG_CACHE_HOME"))
-    return expand_home(*cache) / "huggingface";
+    return fs::path(expand_home(*cache)) / "huggingface";
   if (const std::optional<std::string> home = environment("HOME")) return fs::path(*home) / ".cache/huggingface";
   if (const passwd* user = getpwuid(getuid())) return fs::path(user->pw_dir) / ".cache/huggingface";
   throw InputError("neither HF_HOME nor HOME is set, so there is no place for the Hugging Face cache");

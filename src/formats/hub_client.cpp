@@ -60,7 +60,7 @@ void HubClient::read_token() {
     if (take(environment(variable).value_or(""), variable)) return;
   }
   const std::optional<std::string> named = environment("HF_TOKEN_PATH");
-  const fs::path path = named ? expand_home(*named) : hugging_face_home() / "token";
+  const fs::path path = named ? fs::path(expand_home(*named)) : hugging_face_home() / "token";
   if (is_file(path)) take(read_text_file(path), path.string());
 }
 

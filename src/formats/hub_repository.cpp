@@ -7,7 +7,7 @@
 #include "src/formats/hub_cache.hpp"
 #include "src/formats/hub_client.hpp"
 #include "src/formats/hub_download.hpp"
-#include "src/formats/json_fields.hpp"
+#include "temper/core/json_field.hpp"
 #include "temper/core/log.hpp"
 #include "temper/core/text.hpp"
 
@@ -38,13 +38,13 @@ void add_listing_page(HubListing& listing, const std::string& body, const std::s
   const Json page = parse_json(body, origin);
   if (!page.is_array()) throw InputError("{} is {}: expected a JSON list", origin, describe_json(page));
   for (const Json& item : page) {
-    const JsonFields entry(item, origin);
-    if (entry.text("type") != "file") continue;
-    if (!is_inner_path(entry.text("path"))) entry.refuse("path", "not a name inside the repository");
-    listing[entry.text("path")] = {.size = entry.integer("size", 0, kMaxHubFileBytes),
-                                   .git_sha1 = entry.text("oid", ""),
-                                   .lfs_sha256 = entry.find("lfs") != nullptr ? entry.object("lfs").text("oid") : "",
-                                   .xet_hash = entry.text("xetHash", "")};
+    const JsonField entry = JsonField(item, origin).object();
+    if (entry["type"].text() != "file") continue;
+    if (!is_inner_path(entry["path"].text())) entry["path"].refuse("not a name inside the repository");
+    listing[entry["path"].text()] = {.size = entry["size"].integer(0, kMaxHubFileBytes),
+                                     .git_sha1 = entry["oid"].text(""),
+                                     .lfs_sha256 = entry["lfs"] ? entry["lfs"]["oid"].text() : "",
+                                     .xet_hash = entry["xetHash"].text("")};
   }
 }
 
@@ -136,7 +136,7 @@ class HubRepository final : public Repository {
   static std::optional<std::string> commit_in(const std::string& body) {
     try {
       const Json json = parse_json(body, "");
-      const std::string commit = JsonFields(json, "").text("sha");
+      const std::string commit = JsonField(json, "")["sha"].text();
       return is_commit(commit) ? std::optional(commit) : std::nullopt;
     } catch (const InputError&) {
       return std::nullopt;

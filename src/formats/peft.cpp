@@ -7,8 +7,8 @@
 #include <charconv>
 #include <cmath>
 
-#include "src/formats/json_fields.hpp"
 #include "temper/core/error.hpp"
+#include "temper/core/json_field.hpp"
 #include "temper/core/log.hpp"
 #include "temper/core/text.hpp"
 
@@ -28,13 +28,13 @@ bool is_one_of(std::string_view word, std::initializer_list<std::string_view> wo
 }
 
 // PEFT gains variants with every release, so the harmless keys are listed, and any other switch must be off.
-void check_plain_lora(const Json& json, const JsonFields& fields) {
-  if (fields.text("peft_type", "") != "LORA") fields.refuse("peft_type", "only \"LORA\" adapters are supported");
-  if (fields.text("task_type", "CAUSAL_LM") != "CAUSAL_LM") fields.refuse("task_type", "expected \"CAUSAL_LM\"");
-  if (fields.text("bias", "none") != "none") fields.refuse("bias", "only \"none\" is supported");
-  if (const Json* start = fields.find("init_lora_weights"); start != nullptr && !start->is_boolean()) {
-    if (!is_one_of(lowercase(fields.text("init_lora_weights")), {"gaussian", "eva", "orthogonal", "nora"})) {
-      fields.refuse("init_lora_weights", "starts that alter the base weights or freeze a matrix are not supported");
+void check_plain_lora(const Json& json, const JsonField& fields) {
+  if (fields["peft_type"].text("") != "LORA") fields["peft_type"].refuse("only \"LORA\" adapters are supported");
+  if (fields["task_type"].text("CAUSAL_LM") != "CAUSAL_LM") fields["task_type"].refuse("expected \"CAUSAL_LM\"");
+  if (fields["bias"].text("none") != "none") fields["bias"].refuse("only \"none\" is supported");
+  if (const JsonField start = fields["init_lora_weights"]; start && !start.json().is_boolean()) {
+    if (!is_one_of(lowercase(start.text()), {"gaussian", "eva", "orthogonal", "nora"})) {
+      start.refuse("starts that alter the base weights or freeze a matrix are not supported");
     }
   }
   for (const auto& [key, value] : json.get_ref<const Json::object_t&>()) {
@@ -49,46 +49,47 @@ void check_plain_lora(const Json& json, const JsonFields& fields) {
     if (read || descriptive || serves_another_key || (is_switched_off(value) && !on_with_defaults)) continue;
     // A variant is switched on by true, a list or an object. Other text and numbers are notes, or a variant's details.
     if ((value.is_string() || value.is_number()) && key != "layers_to_transform" && !key.starts_with("use_")) {
-      log::warn("{}: the unknown key {}, which is {}, is ignored", fields.origin(), quote(key), describe_json(value));
+      log::warn("{}: the unknown key {}, which is {}, is ignored", fields.file(), quote(key), describe_json(value));
       continue;
     }
-    fields.refuse(key, "only plain LoRA is supported, with one rank and alpha and the same targets in every layer");
+    fields[key].refuse("only plain LoRA is supported, with one rank and alpha and the same targets in every layer");
   }
 }
 
-bool matches_whole(const JsonFields& fields, std::string_view key, const std::string& module) {
-  const std::string pattern = fields.text(key);
+bool matches_whole(const JsonField& fields, std::string_view key, const std::string& module) {
+  const std::string pattern = fields[key].text();
   int error = 0;
   size_t error_offset = 0;
   const std::unique_ptr<pcre2_code, decltype(&pcre2_code_free)> code(
       pcre2_compile(reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(), PCRE2_ANCHORED | PCRE2_ENDANCHORED,
                     &error, &error_offset, nullptr),
       pcre2_code_free);
-  if (!code) fields.refuse(key, fmt::format("not a regular expression, at character {}", error_offset));
+  if (!code) fields[key].refuse(fmt::format("not a regular expression, at character {}", error_offset));
   const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(pcre2_match_data_create(1, nullptr),
                                                                                   pcre2_match_data_free);
   const int result =
       pcre2_match(code.get(), reinterpret_cast<PCRE2_SPTR>(module.data()), module.size(), 0, 0, match.get(), nullptr);
-  if (result < PCRE2_ERROR_NOMATCH) fields.refuse(key, "the regular expression takes too long to match");
+  if (result < PCRE2_ERROR_NOMATCH) fields[key].refuse("the regular expression takes too long to match");
   return result >= 0;
 }
 
 // PEFT's rule: a list holds whole names or dotted suffixes, and a string is a regular expression.
-bool names_module(const JsonFields& fields, std::string_view key, const std::string& module) {
-  const Json& value = fields.get(key);
+bool names_module(const JsonField& fields, std::string_view key, const std::string& module) {
+  const Json& value = fields[key].json();
   if (value.is_string()) {
-    return lowercase(fields.text(key)) == "all-linear" ? module.ends_with("_proj") : matches_whole(fields, key, module);
+    return lowercase(fields[key].text()) == "all-linear" ? module.ends_with("_proj")
+                                                         : matches_whole(fields, key, module);
   }
   if (!value.is_array() || !std::all_of(value.begin(), value.end(), std::mem_fn(&Json::is_string))) {
-    fields.refuse(key, "expected a list of module names, or a regular expression");
+    fields[key].refuse("expected a list of module names, or a regular expression");
   }
   return std::any_of(value.begin(), value.end(),
                      [&](const Json& name) { return ("." + module).ends_with("." + name.get<std::string>()); });
 }
 
-bool is_targeted(const JsonFields& fields, const std::string& module) {
-  if (fields.find("exclude_modules") != nullptr && names_module(fields, "exclude_modules", module)) return false;
-  if (fields.find("target_modules") != nullptr) return names_module(fields, "target_modules", module);
+bool is_targeted(const JsonField& fields, const std::string& module) {
+  if (fields["exclude_modules"] && names_module(fields, "exclude_modules", module)) return false;
+  if (fields["target_modules"]) return names_module(fields, "target_modules", module);
   return module.ends_with(".q_proj") || module.ends_with(".v_proj");  // PEFT's default for Llama
 }
 
@@ -117,7 +118,7 @@ int check_lora_tensor(const StoredTensor& tensor, int64_t rank, const std::strin
 }
 
 // The stored tensors say what the targets are. The config must agree, since PEFT goes by the config.
-std::vector<std::string> find_targets(const JsonFields& fields, const StoredTensors& tensors, int64_t rank) {
+std::vector<std::string> find_targets(const JsonField& fields, const StoredTensors& tensors, int64_t rank) {
   if (tensors.by_name.empty()) throw InputError("{}: it holds no tensors", tensors.origin);
   int layers = 0;
   for (const auto& [name, tensor] : tensors.by_name) {
@@ -125,7 +126,7 @@ std::vector<std::string> find_targets(const JsonFields& fields, const StoredTens
   }
   for (const char* module : {"lm_head", "model.embed_tokens"}) {
     if (is_targeted(fields, module)) {
-      fields.refuse("target_modules", fmt::format("LoRA on {} is not supported, only on q_proj ... down_proj", module));
+      fields["target_modules"].refuse(fmt::format("LoRA on {} is not supported, only on q_proj ... down_proj", module));
     }
   }
 
@@ -142,9 +143,9 @@ std::vector<std::string> find_targets(const JsonFields& fields, const StoredTens
                          quote(adapter_tensor_name(path, matrix)));
       }
       if (is_targeted(fields, path) == stored) continue;
-      fields.refuse("target_modules",
-                    fmt::format("that {} {}, for which {} has {}tensors", stored ? "leaves out" : "includes", path,
-                                kAdapterWeightsFile, stored ? "" : "no "));
+      fields["target_modules"].refuse(fmt::format("that {} {}, for which {} has {}tensors",
+                                                  stored ? "leaves out" : "includes", path, kAdapterWeightsFile,
+                                                  stored ? "" : "no "));
     }
     if (stored) targets.push_back(target);
   }
@@ -177,15 +178,14 @@ std::string adapter_tensor_name(std::string_view module, LoraMatrix matrix) {
 Adapter read_adapter(Repository& adapter) {
   const fs::path path = adapter.get(kAdapterConfigFile);
   const Json json = read_json_file(path);
-  const JsonFields fields(json, path.string());
+  const JsonField fields = JsonField(json, path.string()).object();
   check_plain_lora(json, fields);
 
-  fields.refuse_null({"r", "lora_alpha"});
-  AdapterConfig config{.rank = fields.integer("r", 1, kMaxRank, 8),
-                       .alpha = fields.positive("lora_alpha", 8),
-                       .dropout = fields.number("lora_dropout", 0),
-                       .rank_stabilized = fields.flag("use_rslora")};
-  if (config.dropout < 0 || config.dropout >= 1) fields.refuse("lora_dropout", "expected at least 0 and less than 1");
+  AdapterConfig config{.rank = fields["r"].not_null().integer(1, kMaxRank, 8),
+                       .alpha = fields["lora_alpha"].not_null().positive(8),
+                       .dropout = fields["lora_dropout"].number(0),
+                       .rank_stabilized = fields["use_rslora"].flag()};
+  if (config.dropout < 0 || config.dropout >= 1) fields["lora_dropout"].refuse("expected at least 0 and less than 1");
   StoredTensors tensors = read_safetensors(get_adapter_weights(adapter));
   config.targets = find_targets(fields, tensors, config.rank);
   return {std::move(config), std::move(tensors)};

@@ -7,8 +7,8 @@
 #include <set>
 #include <utility>
 
-#include "src/formats/json_fields.hpp"
 #include "temper/core/error.hpp"
+#include "temper/core/json_field.hpp"
 #include "temper/core/numeric.hpp"
 #include "temper/core/text.hpp"
 
@@ -103,34 +103,34 @@ void check_names_are_unique(std::string_view header, const std::string& origin) 
   }
 }
 
-std::vector<int64_t> read_sizes(const JsonFields& entry, std::string_view key) {
-  const Json& list = entry.get(key);
-  if (!list.is_array()) entry.refuse(key, "expected a list");
+std::vector<int64_t> read_sizes(const JsonField& entry, std::string_view key) {
+  const Json& list = entry[key].json();
+  if (!list.is_array()) entry[key].refuse("expected a list");
   std::vector<int64_t> sizes;
   for (const Json& item : list) {
     const std::optional<int64_t> size = whole_number(item, 0, std::numeric_limits<int64_t>::max() / 2);
-    if (!size) entry.refuse(key, "expected whole numbers from 0 to 2^62");
+    if (!size) entry[key].refuse("expected whole numbers from 0 to 2^62");
     sizes.push_back(*size);
   }
   return sizes;
 }
 
-StoredTensor read_entry(const std::string& name, const JsonFields& entry, int64_t data_start) {
-  StoredTensor tensor{.name = name, .dtype = entry.text("dtype"), .shape = read_sizes(entry, "shape")};
+StoredTensor read_entry(const std::string& name, const JsonField& entry, int64_t data_start) {
+  StoredTensor tensor{.name = name, .dtype = entry["dtype"].text(), .shape = read_sizes(entry, "shape")};
   const auto* type = std::ranges::find(kStoredTypes, tensor.dtype, &StoredType::name);
-  if (type == kStoredTypes.end()) entry.refuse("dtype", "safetensors has no such type");
+  if (type == kStoredTypes.end()) entry["dtype"].refuse("safetensors has no such type");
 
   const std::vector<int64_t> range = read_sizes(entry, "data_offsets");
-  if (range.size() != 2 || range[0] > range[1]) entry.refuse("data_offsets", "expected [begin, end]");
+  if (range.size() != 2 || range[0] > range[1]) entry["data_offsets"].refuse("expected [begin, end]");
   tensor.offset = data_start + range[0];
   tensor.bytes = range[1] - range[0];
 
   int64_t bits = type->bits;
   for (const int64_t size : tensor.shape) {
-    if (__builtin_mul_overflow(bits, size, &bits)) entry.refuse("shape", "no file is that large");
+    if (__builtin_mul_overflow(bits, size, &bits)) entry["shape"].refuse("no file is that large");
   }
   if (bits % 8 != 0 || bits / 8 != tensor.bytes) {
-    entry.refuse("shape", fmt::format("in {} that is {} bytes, but data_offsets span {}", tensor.dtype,
+    entry["shape"].refuse(fmt::format("in {} that is {} bytes, but data_offsets span {}", tensor.dtype,
                                       format_count(bits / 8), format_count(tensor.bytes)));
   }
   return tensor;
@@ -227,7 +227,8 @@ StoredTensors read_safetensors(const fs::path& path) {
   const int64_t data_start = kLengthBytes + std::ssize(text);
   for (const auto& [name, entry] : header.get_ref<const Json::object_t&>()) {
     if (name == kMetadataKey) continue;
-    StoredTensor tensor = read_entry(name, JsonFields(entry, tensors.origin, "tensor " + quote(name)), data_start);
+    StoredTensor tensor =
+        read_entry(name, JsonField(entry, tensors.origin, "tensor " + quote(name)).object(), data_start);
     tensor.file = file;
     tensors.by_name.emplace(name, std::move(tensor));
   }

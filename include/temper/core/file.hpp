@@ -43,6 +43,9 @@ class File {
   fs::path path_;
 };
 
+// Replaces a leading "~/", which a shell leaves alone in a config file or after "key=".
+std::string expand_home(const std::string& path);
+
 std::string read_file(const fs::path& path);
 
 // As UTF-8 without a byte-order mark. UTF-16 with a mark is converted.

@@ -22,6 +22,9 @@ Json read_json_file(const fs::path& path);
 // On one line, or with `indent` spaces a level. Non-finite numbers become null.
 std::string dump_json(const Json& value, int indent = -1);
 
+// Indented and with a final newline, as Python's libraries write them.
+void write_json_file(const fs::path& path, const Json& value);
+
 // A value for a message: its JSON text, cut if long.
 std::string describe_json(const Json& value);
 
