@@ -18,6 +18,19 @@ std::string pcre2_message(int code) {
   return reinterpret_cast<const char*>(message.data());
 }
 
+// To PCRE2, \p{Han} also takes the marks that Han shares with other scripts. \p{sc:Han} is Oniguruma's meaning.
+std::string translate_property(std::string_view property) {
+  std::string as_script(property);
+  as_script.insert(property.substr(3).starts_with('^') ? 4 : 3, "sc:");
+  int error = 0;
+  PCRE2_SIZE error_offset = 0;
+  const std::unique_ptr<pcre2_code, decltype(&pcre2_code_free)> is_script(
+      pcre2_compile(reinterpret_cast<PCRE2_SPTR>(as_script.data()), as_script.size(), PCRE2_UTF, &error, &error_offset,
+                    nullptr),
+      pcre2_code_free);
+  return is_script ? as_script : std::string(property);
+}
+
 // PCRE2's \s also matches U+180E, which Unicode and Oniguruma no longer count as a space.
 std::string translate_pattern(std::string_view pattern) {
   std::string out;
@@ -29,13 +42,17 @@ std::string translate_pattern(std::string_view pattern) {
       length = std::min(pattern.find('}'), pattern.size() - 1) + 1;
     }
     const std::string_view item = pattern.substr(0, length);
-    for (const std::string_view other :
-         {"\\w", "\\W", "\\b", "\\B", "\\h", "\\H", "\\v", "(?m", in_class ? "&&" : "}+", in_class ? "[" : "{,"}) {
+    for (const std::string_view other : {"\\w", "\\W", "\\b", "\\B", "\\h", "\\H", "\\v", "\\V", "\\Q", "(?m",
+                                         in_class ? "&&" : "}+", in_class ? "[" : "{,"}) {
       if (pattern.starts_with(other)) throw std::invalid_argument(fmt::format("{} is not supported here", other));
     }
+    if (!in_class && pattern.starts_with("}?")) throw std::invalid_argument("}? is not supported here");
+    if (item == "\\p" || item == "\\P") throw std::invalid_argument(fmt::format("{} needs braces here", item));
     if (item == "[" || item == "]") in_class = item == "[";
     if (item == "\\s" || item == "\\S") {
       out += item == "\\s" ? "\\p{White_Space}" : "\\P{White_Space}";
+    } else if (item.starts_with("\\p{") || item.starts_with("\\P{")) {
+      out += translate_property(item);
     } else {
       out += item;
     }

@@ -45,12 +45,15 @@ void check_spellings(const std::vector<SpellingCase>& cases) {
 }
 
 std::string metaspace_patch(std::string_view scheme, bool split = false) {
-  return fmt::format(R"({{"pre_tokenizer": {{"type": "Metaspace", "replacement": "▁", "prepend_scheme": "{}", "split": {}}}}})", scheme, split);
+  return fmt::format(
+      R"({{"pre_tokenizer": {{"type": "Metaspace", "replacement": "▁", "prepend_scheme": "{}", "split": {}}}}})",
+      scheme, split);
 }
 
 constexpr const char* kOldLlamaPatch = R"({"normalizer": {"type": "Sequence", "normalizers": [
     {"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]}})";
-constexpr const char* kByteLevelPatch = R"({"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false}, "model": {"byte_fallback": false}})";
+constexpr const char* kByteLevelPatch =
+    R"({"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false}, "model": {"byte_fallback": false}})";
 constexpr const char* kDigitsPatch = R"({"pre_tokenizer": {"type": "Sequence", "pretokenizers": [
     {"type": "Digits", "individual_digits": true}, {"type": "ByteLevel", "add_prefix_space": false}]}})";
 
@@ -59,7 +62,10 @@ TEST_CASE("tokenizer: merges go by rank, then from the left") {
       {"rank beats place", {{"b c", "a b"}}, "abc", "a|bc"},
       {"leftmost on a tie", {{"a a"}}, "aaaaa", "aa|aa|a"},
       {"a merge makes new pairs on both sides", {{"b c", "a bc", "abc d"}}, "abcd", "abcd"},
-      {"merges as pairs, which can hold a space", {{}, R"({"model": {"merges": [["a", " "]], "vocab": {"a ": 500}}})"}, "a b", "a |b"},
+      {"merges as pairs, which can hold a space",
+       {{}, R"({"model": {"merges": [["a", " "]], "vocab": {"a ": 500}}})"},
+       "a b",
+       "a |b"},
       {"a whole word is not used without ignore_merges", {{}, R"({"model": {"vocab": {"ab": 500}}})"}, "ab", "a|b"},
       {"ignore_merges", {{}, R"({"model": {"ignore_merges": true, "vocab": {"ab": 500}}})"}, "ab", "ab"},
       {"a merge may join words", {{"a ▁", "a▁ b"}}, "a▁b", "a b"},
@@ -72,14 +78,18 @@ TEST_CASE("tokenizer: characters with no token") {
   check_spellings({
       {"byte fallback", {}, "aé", "a|\xc3|\xa9"},
       {"unknown", {{}, R"({"model": {"byte_fallback": false, "unk_token": "<unk>"}})"}, "ééa", "<unk>|<unk>|a"},
-      {"fused", {{}, R"({"model": {"byte_fallback": false, "unk_token": "<unk>", "fuse_unk": true}})"}, "ééaé", "<unk>|a|<unk>"},
+      {"fused",
+       {{}, R"({"model": {"byte_fallback": false, "unk_token": "<unk>", "fuse_unk": true}})"},
+       "ééaé",
+       "<unk>|a|<unk>"},
       {"dropped, with a merge across the gap", {{"! ?"}, kByteLevelPatch}, "!\x04?", "!?"},
   });
 }
 
 TEST_CASE("tokenizer: normalizers and pre-tokenizers") {
   const std::vector<std::string> words{"▁ a", "▁ b"};
-  const std::string nfc = R"({"normalizer": {"type": "NFC"}, "model": {"vocab": {"\u00e9": 500, "\uac01": 501, "\u1ea1": 502, "\u0307": 503}}})";
+  const std::string nfc =
+      R"({"normalizer": {"type": "NFC"}, "model": {"vocab": {"\u00e9": 500, "\uac01": 501, "\u1ea1": 502, "\u0307": 503}}})";
   check_spellings({
       {"old form: each stretch gains a space", {words, kOldLlamaPatch}, " a</s>b", " | a|</s>| b"},
       {"first: only the text's start", {words, metaspace_patch("first")}, "a</s>b", " a|</s>|b"},
@@ -90,7 +100,11 @@ TEST_CASE("tokenizer: normalizers and pre-tokenizers") {
       {"split stops merges between words", {{"a ▁"}, metaspace_patch("never", true)}, "a b", "a| |b"},
       {"ByteLevel's words", {{"Ġ Ġ", "Ġ b", "a '", "' s"}, kByteLevelPatch}, "a's  b\n", "a|'s| | b|\n"},
       {"digits stand alone", {{"1 2", "Ġ Ġ"}, kDigitsPatch}, "  12", "  |1|2"},
-      {"Split keeps what lies between matches", {{"a b", "1 2", "12 3", "b 1"}, R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "\\p{N}{1,2}"}, "behavior": "Isolated"}})"}, "ab123ab", "ab|12|3|ab"},
+      {"Split keeps what lies between matches",
+       {{"a b", "1 2", "12 3", "b 1"},
+        R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "\\p{N}{1,2}"}, "behavior": "Isolated"}})"},
+       "ab123ab",
+       "ab|12|3|ab"},
       {"NFC composes accents and Hangul", {{}, nfc}, "e\u0301\u1100\u1161\u11a8", "\u00e9|\uac01"},
       {"NFC orders marks first", {{}, nfc}, "a\u0307\u0323", "\u1ea1|\u0307"},
   });
@@ -105,33 +119,67 @@ TEST_CASE("tokenizer: a pattern's \\s is Oniguruma's") {
   CHECK(Regex(R"(\\s)").find(R"(\s)"));
 }
 
+TEST_CASE("tokenizer: a script's name leaves out the marks that it shares, as in Oniguruma") {
+  for (const char* pattern : {R"(\p{Han})", R"([\p{Han}])", R"(\P{^Han})", R"([^\P{Han}])"}) {
+    INFO(pattern);
+    CHECK(Regex(pattern).find("你"));
+    CHECK(!Regex(pattern).find("。、"));
+  }
+  CHECK(!Regex(R"(\p{Katakana})").find("ー"));
+  CHECK(Regex(R"(\p{L}?\p{Alphabetic})").find("ー"));
+}
+
 TEST_CASE("tokenizer: added tokens and their flags") {
   const auto with = [](std::string_view tokens, std::string_view normalizer = "null") {
     return TinyTokenizer{{}, fmt::format(R"({{"added_tokens": [{}], "normalizer": {}}})", tokens, normalizer)};
   };
   const char* prepend = R"({"type": "Prepend", "prepend": "▁"})";
   check_spellings({
-      {"leftmost, then longest", with(R"({"content": "ab"}, {"content": "abc"}, {"content": "bcde"})"), "abcdeab", "abc|d|e|ab"},
+      {"leftmost, then longest", with(R"({"content": "ab"}, {"content": "abc"}, {"content": "bcde"})"), "abcdeab",
+       "abc|d|e|ab"},
       {"lstrip", with(R"({"content": "<m>", "lstrip": true})"), "a \u3000<m> b", "a|<m>| |b"},
       {"rstrip", with(R"({"content": "<m>", "rstrip": true})"), "a <m>\n b", "a| |<m>|b"},
       {"single_word", with(R"({"content": "ab", "single_word": true})"), "ab_ cab ab.", "a|b|_| |c|a|b| |ab|."},
-      {"normalized: the token gains the prefix too", with(R"({"content": "<m>", "normalized": true})", prepend), "<m><m>", "<m>|<|m|>"},
+      {"normalized: the token gains the prefix too", with(R"({"content": "<m>", "normalized": true})", prepend),
+       "<m><m>", "<m>|<|m|>"},
       {"not normalized", with(R"({"content": "<m>", "normalized": false})", prepend), "<m><m>", "<m>|<m>"},
-      {"the config's flags win", {{}, "{}", R"({"added_tokens_decoder": {"1": {"content": "<s>", "rstrip": true}}})"}, "<s> a", "<s>|a"},
-      {"a special token that only the config names", {{}, "{}", R"({"pad_token": {"content": "<pad>"}})"}, "<pad>", "<pad>"},
+      {"the config's flags win",
+       {{}, "{}", R"({"added_tokens_decoder": {"1": {"content": "<s>", "rstrip": true}}})"},
+       "<s> a",
+       "<s>|a"},
+      {"a special token that only the config names",
+       {{}, "{}", R"({"pad_token": {"content": "<pad>"}})"},
+       "<pad>",
+       "<pad>"},
   });
   constexpr int32_t kTinyVocabulary = 3 + 256 + 95 + 3;
-  CHECK(token_ids(with(R"({"content": "<x>"}, {"content": "<y>"})").load(), "<y><x>") == std::vector{1, kTinyVocabulary + 1, kTinyVocabulary});
+  CHECK(token_ids(with(R"({"content": "<x>"}, {"content": "<y>"})").load(), "<y><x>") ==
+        std::vector{1, kTinyVocabulary + 1, kTinyVocabulary});
 }
 
 TEST_CASE("tokenizer: its class overrides the file, as in AutoTokenizer") {
   const std::vector<std::string> words{"▁ a", "▁ b"};
   check_spellings({
-      {"Llama: Metaspace, first", {words, kOldLlamaPatch, R"({"tokenizer_class": "LlamaTokenizer"})"}, " a</s>b", " a|</s>|b"},
-      {"Llama, legacy", {words, kOldLlamaPatch, R"({"tokenizer_class": "LlamaTokenizerFast", "legacy": true})"}, " a</s>b", " a|</s>| b"},
-      {"Llama, no prefix", {words, kOldLlamaPatch, R"({"tokenizer_class": "LlamaTokenizer", "add_prefix_space": false})"}, "a", "a"},
-      {"Code Llama is never legacy", {words, kOldLlamaPatch, R"({"tokenizer_class": "CodeLlamaTokenizer", "legacy": true})"}, "a▁<MID>b", " a|▁<MID>|b"},
-      {"but a byte-level file stays", {{"Ġ b"}, kByteLevelPatch, R"({"tokenizer_class": "LlamaTokenizer"})"}, "a b", "a| b"},
+      {"Llama: Metaspace, first",
+       {words, kOldLlamaPatch, R"({"tokenizer_class": "LlamaTokenizer"})"},
+       " a</s>b",
+       " a|</s>|b"},
+      {"Llama, legacy",
+       {words, kOldLlamaPatch, R"({"tokenizer_class": "LlamaTokenizerFast", "legacy": true})"},
+       " a</s>b",
+       " a|</s>| b"},
+      {"Llama, no prefix",
+       {words, kOldLlamaPatch, R"({"tokenizer_class": "LlamaTokenizer", "add_prefix_space": false})"},
+       "a",
+       "a"},
+      {"Code Llama is never legacy",
+       {words, kOldLlamaPatch, R"({"tokenizer_class": "CodeLlamaTokenizer", "legacy": true})"},
+       "a▁<MID>b",
+       " a|▁<MID>|b"},
+      {"but a byte-level file stays",
+       {{"Ġ b"}, kByteLevelPatch, R"({"tokenizer_class": "LlamaTokenizer"})"},
+       "a b",
+       "a| b"},
       {"GPT-2 drops Digits", {{"Ġ Ġ"}, kDigitsPatch, R"({"tokenizer_class": "GPT2Tokenizer"})"}, "  1", " | |1"},
   });
   const TempDir folder;
@@ -142,7 +190,8 @@ TEST_CASE("tokenizer: its class overrides the file, as in AutoTokenizer") {
 
 TEST_CASE("tokenizer: post-processors and EOS") {
   CHECK(spell_tokens(TinyTokenizer().load(), "a", true) == "<s>|a");
-  CHECK(spell_tokens(TinyTokenizer{{}, R"({"post_processor": null})", R"({"add_bos_token": true})"}.load(), "a", true) == "a");
+  CHECK(spell_tokens(TinyTokenizer{{}, R"({"post_processor": null})", R"({"add_bos_token": true})"}.load(), "a",
+                     true) == "a");
   const TinyTokenizer sequence{{}, R"({"post_processor": {"type": "Sequence", "processors": [{"type": "ByteLevel"},
       {"type": "TemplateProcessing", "single": [{"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "end"}}],
        "special_tokens": {"end": {"ids": [2, 1]}}}]}})"};
@@ -160,9 +209,11 @@ TEST_CASE("tokenizer: post-processors and EOS") {
 }
 
 TEST_CASE("tokenizer: offsets are bytes of the user's text") {
-  CHECK(spell_offsets(TinyTokenizer{{"▁ a"}, kOldLlamaPatch}.load(), "b aé</s>") == "[0,0)[0,1)[0,1)[1,3)[3,4)[4,5)[5,9)");
+  CHECK(spell_offsets(TinyTokenizer{{"▁ a"}, kOldLlamaPatch}.load(), "b aé</s>") ==
+        "[0,0)[0,1)[0,1)[1,3)[3,4)[4,5)[5,9)");
   CHECK(spell_offsets(TinyTokenizer{{"Ġ b"}, kByteLevelPatch}.load(), "a\x04 b\n") == "[0,0)[0,1)[2,4)[4,5)");
-  CHECK(spell_offsets(TinyTokenizer{{}, R"({"normalizer": {"type": "NFC"}})"}.load(), "e\u0301x") == "[0,0)[0,3)[0,3)[3,4)");
+  CHECK(spell_offsets(TinyTokenizer{{}, R"({"normalizer": {"type": "NFC"}})"}.load(), "e\u0301x") ==
+        "[0,0)[0,3)[0,3)[3,4)");
 }
 
 TEST_CASE("tokenizer: a word of a million letters") {
@@ -175,7 +226,8 @@ TEST_CASE("tokenizer: a word of a million letters") {
 
 TEST_CASE("tokenizer: what it lacks or cannot read is refused by name") {
   const auto split = [](std::string_view pattern, std::string_view behavior = "Isolated") {
-    return fmt::format(R"({{"pre_tokenizer": {{"type": "Split", "pattern": {{"Regex": "{}"}}, "behavior": "{}"}}}})", pattern, behavior);
+    return fmt::format(R"({{"pre_tokenizer": {{"type": "Split", "pattern": {{"Regex": "{}"}}, "behavior": "{}"}}}})",
+                       pattern, behavior);
   };
   const std::vector<std::pair<std::string, std::string>> cases{
       {R"({"model": {"type": "Unigram", "vocab": [["a", -1.5]]}})", R"(model.type is "Unigram")"},
@@ -189,18 +241,22 @@ TEST_CASE("tokenizer: what it lacks or cannot read is refused by name") {
       {R"({"model": {"merges": ["a b c"]}})", R"("a b c", which is not two tokens)"},
       {R"({"model": {"merges": [["a"]]}})", R"(["a"], which is not two tokens)"},
       {R"({"model": null})", "model.vocab is missing"},
-      {R"({"normalizer": {"type": "Sequence", "normalizers": [{"type": "NFKC"}]}})", R"(normalizers[0].type is "NFKC")"},
+      {R"({"normalizer": {"type": "Sequence", "normalizers": [{"type": "NFKC"}]}})",
+       R"(normalizers[0].type is "NFKC")"},
       {R"({"pre_tokenizer": {"type": "Whitespace"}})", R"(pre_tokenizer.type is "Whitespace")"},
       {R"({"post_processor": {"type": "RobertaProcessing"}})", "RobertaProcessing"},
       {R"({"added_tokens": [{"content": 5}]})", "added_tokens[0].content is 5"},
       {split("a", "Removed"), R"(behavior is "Removed")"},
       {split("(a"), "missing closing parenthesis"},
       {split(R"(\\w+)"), R"(\w is not supported)"},
+      {split(R"(\\pL)"), R"(\p needs braces)"},  // to Oniguruma, the letters pL
+      {split("a{2}?"), "}? is not supported"},   // optional to Oniguruma, lazy to PCRE2
   };
   for (const auto& c : cases) {
     check_input_error([&] { TinyTokenizer{.patch = c.first}.load(); }, {"tokenizer.json: ", c.second});
   }
-  check_input_error([] { TinyTokenizer{.config = R"({"tokenizer_class": "T5Tokenizer"})"}.load(); }, {"tokenizer_config.json", "T5Tokenizer"});
+  check_input_error([] { TinyTokenizer{.config = R"({"tokenizer_class": "T5Tokenizer"})"}.load(); },
+                    {"tokenizer_config.json", "T5Tokenizer"});
   check_input_error([] { TinyTokenizer().load().encode("ab\xff", true); }, {"not valid UTF-8", "byte 3"});
 
   const TempDir folder;
@@ -215,10 +271,14 @@ TEST_CASE("tokenizer: Llama 2 and Mistral give transformers' ids" * skip_without
   for (const char* name : {"tokenizers/llama2", "tokenizers/llama2-resaved-v5"}) {
     const Tokenizer llama = load_tokenizer(external_data(name));
     CHECK(token_ids(llama, " Hello") == std::vector{1, 15043});
-    CHECK(token_ids(llama, text) == std::vector{1, 518, 25580, 29962, 6324, 29871, 727, 29892, 13, 12, 29896, 29906, 29941, 29946, 29945, 1055, 30085, 345, 29871, 30325, 30346, 29871, 243, 162, 155, 131, 2, 29890});
+    CHECK(token_ids(llama, text) == std::vector{1,     518,   25580, 29962, 6324,  29871, 727,   29892, 13,    12,
+                                                29896, 29906, 29941, 29946, 29945, 1055,  30085, 345,   29871, 30325,
+                                                30346, 29871, 243,   162,   155,   131,   2,     29890});
     CHECK(llama.eos_id() == 2);
   }
-  CHECK(token_ids(load_tokenizer(external_data("tokenizers/mistral-7b-instruct-v0.3")), text) == std::vector{1, 3, 16127, 29473, 1504, 29493, 781, 780, 29508, 29518, 29538, 29549, 29550, 2647, 29688, 1101, 29473, 29910, 29887, 29473, 31343, 2, 29494});
+  CHECK(token_ids(load_tokenizer(external_data("tokenizers/mistral-7b-instruct-v0.3")), text) ==
+        std::vector{1,     3,    16127, 29473, 1504,  29493, 781,   780,   29508, 29518, 29538, 29549,
+                    29550, 2647, 29688, 1101,  29473, 29910, 29887, 29473, 31343, 2,     29494});
 }
 
 }  // namespace
