@@ -186,7 +186,14 @@ TEST_CASE("gpu-check: a sound host passes, with fallbacks made errors, and gets 
                  {"10 passed, 0 failed, 1 skipped", "loss by 5.0e-06", "600 tokens/s", "1.0MiB", "a stand-in GPU"});
   check_contains(host.calls(),
                  {"doctor --device cuda --strict", "dtype=bf16 device=cuda cuda.matmul=cublaslt cuda.attention=cudnn",
-                  "isolate=1 --tool memcheck", "isolate=1 --tool racecheck"});
+                  "isolate=1 --tool memcheck", "--padding", "isolate=1 --tool racecheck"});
+}
+
+TEST_CASE("gpu-check: numbers are read with a decimal point in any locale") {
+  const GpuHost host;
+  host.add("nvidia-smi", "echo \"locale=$LC_ALL.\"");
+  host.check("LC_ALL=de_DE.UTF-8", {"--stage", "machine"});
+  check_contains(read_file(host.path("report")), {"locale=C."});
 }
 
 TEST_CASE("gpu-check: each stage fails when it should") {
