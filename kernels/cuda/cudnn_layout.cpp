@@ -5,7 +5,9 @@
 namespace temper::cuda {
 namespace {
 
-int64_t length_bucket(int64_t length) { return size_bucket(length, 128); }
+// Up to 128, cuDNN picks another forward kernel on sm_100, so the self-check would not try the one that trains.
+// Where cuDNN packs, a longer bound costs no memory.
+int64_t length_bucket(int64_t length, bool padded) { return size_bucket(length, padded ? 128 : 256); }
 
 // Ampere's kernels, which sm_120 also runs, cannot pack their backward buffers; nor can any unless 16 divides D.
 bool cudnn_pads(int dim, int sm_version) { return sm_version / 10 == 8 || sm_version / 10 == 12 || dim % 16 != 0; }
@@ -29,9 +31,9 @@ std::vector<CudnnCall> cudnn_calls(const Sequences& sequences, int64_t rows, Hea
   std::vector<CudnnCall> calls;
   for (int first = 0; first < sequences.count(); first += calls.back().count) {
     int count = 1;
-    int64_t longest = length_bucket(sequences.length(first));
+    int64_t longest = length_bucket(sequences.length(first), padded);
     for (; first + count < sequences.count(); ++count) {
-      const int64_t with_next = std::max(longest, length_bucket(sequences.length(first + count)));
+      const int64_t with_next = std::max(longest, length_bucket(sequences.length(first + count), padded));
       if (count + 1 > most_slots(with_next)) break;
       longest = with_next;
     }

@@ -35,6 +35,7 @@ TEST_CASE("cudnn_layout: calls cover every sequence once, within the planned wor
             REQUIRE(first == next);
             REQUIRE(served <= shape.slots);
             REQUIRE(shape.slots <= kMostCudnnSlots);
+            REQUIRE((shape.padded || shape.longest > 128));
             for (; next < first + served; ++next) REQUIRE(sequences.length(next) <= shape.longest);
             REQUIRE(cudnn_workspace_offset(shape) + sim::cudnn_workspace_bytes(cudnn_graph(shape), sm_version) <=
                     attention_workspace_bytes({rows, heads, DType::bf16, backward}));
