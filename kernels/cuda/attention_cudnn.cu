@@ -123,7 +123,11 @@ void CudnnAttention::execute(const CudnnCall& call, const CudnnPlan& plan, Cudnn
   for (const CudnnUid uid : {dk_offsets, dv_offsets}) bindings[uid] = tables->key;
   bindings[stats_offsets] = tables->stats;
   if (call.shape.padded) bindings[stats] = padded_stats(workspace);
-  plan.execute(bindings, workspace.data() + cudnn_workspace_offset(call.shape));
+  std::byte* const its_part = workspace.data() + cudnn_workspace_offset(call.shape);
+  if (plan.needs_zeroed_workspace()) {
+    check(cudaMemsetAsync(its_part, 0, plan.workspace_bytes(), context_.stream), "cudaMemsetAsync");
+  }
+  plan.execute(bindings, its_part);
 }
 
 }  // namespace temper::cuda

@@ -179,7 +179,7 @@ class FrontendCudnn : public Cudnn {
  private:
   class Plan : public CudnnPlan {
    public:
-    Plan(const FrontendCudnn& cudnn, const CudnnGraph& description) : cudnn_(cudnn) {
+    Plan(const FrontendCudnn& cudnn, const CudnnGraph& description) : cudnn_(cudnn), backward_(description.backward) {
       // Told the chip before any node is added, the frontend never looks for a shared CUDA runtime to ask.
       graph_.set_sm_version(cudnn.sm_version_)
           .set_io_data_type(fe::DataType_t::BFLOAT16)
@@ -199,6 +199,12 @@ class FrontendCudnn : public Cudnn {
 
     int64_t workspace_bytes() const override { return workspace_bytes_; }
 
+    // Before 9.18, Hopper's packed backward reads workspace that it has not written, which can make gradients NaN:
+    // https://github.com/NVIDIA/TransformerEngine/issues/2186
+    bool needs_zeroed_workspace() const override {
+      return backward_ && cudnn_.sm_version_ / 10 == 9 && cudnn_.library_.version < 91800;
+    }
+
     void execute(const CudnnBindings& bindings, void* workspace) const override {
       std::unordered_map<int64_t, void*> pointers;
       for (const auto& [uid, pointer] : bindings) pointers[static_cast<int64_t>(uid)] = const_cast<void*>(pointer);
@@ -208,6 +214,7 @@ class FrontendCudnn : public Cudnn {
 
    private:
     const FrontendCudnn& cudnn_;
+    bool backward_;
     fe::graph::Graph graph_;
     int64_t workspace_bytes_ = 0;
   };

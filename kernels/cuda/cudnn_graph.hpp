@@ -60,6 +60,7 @@ class CudnnPlan {
   virtual ~CudnnPlan() = default;
 
   virtual int64_t workspace_bytes() const = 0;
+  virtual bool needs_zeroed_workspace() const = 0;
   virtual void execute(const CudnnBindings& bindings, void* workspace) const = 0;  // queues it
 };
 

@@ -160,6 +160,13 @@ TEST_CASE("library_paths: a pass that takes cuDNN several calls matches the port
   }
 }
 
+TEST_CASE("library_paths: an old cuDNN gets the zeroed workspace that it needs") {
+  Backend recent = open_for("attention", PathChoice::library);
+  const testing::ScopedEnvironment fault("TEMPER_SIM_CUDNN", "old");
+  Backend old = open_for("attention", PathChoice::library);
+  CHECK((Probe(old).run("attention") == Probe(recent).run("attention")));
+}
+
 TEST_CASE("library_paths: a faulty library gives way with one warning, unless it was demanded") {
   const struct {
     std::string op;

@@ -249,6 +249,8 @@ class Plan : public CudnnPlan {
     return sim::cudnn_workspace_bytes(graph_, context_.sm_version) + (fault_ == LibraryFault::greedy ? kGiB : 0);
   }
 
+  bool needs_zeroed_workspace() const override { return graph_.backward && fault_ == LibraryFault::old; }
+
   void execute(const CudnnBindings& bindings, void* workspace) const override {
     for (const auto& [uid, tensor] : graph_.tensors) {
       demand(bindings.contains(uid), "a tensor is not bound");
@@ -259,7 +261,10 @@ class Plan : public CudnnPlan {
     const int64_t bytes = workspace_bytes();
     check_memory(workspace, bytes);
     if (fault_ == LibraryFault::failing) throw LibraryError("cuDNN stand-in could not run attention");
-    sim::enqueue(context_.stream, [graph = graph_, bindings, fault = fault_, workspace, bytes] {
+    sim::enqueue(context_.stream, [graph = graph_, bindings, fault = fault_, workspace, bytes,
+                                   zeroed = needs_zeroed_workspace()] {
+      const auto* start = static_cast<const char*>(workspace);
+      demand(!zeroed || std::all_of(start, start + bytes, [](char x) { return x == 0; }), "the workspace must be zero");
       std::memset(workspace, 0xff, bytes);
       Execution(graph, bindings, fault).run();
     });

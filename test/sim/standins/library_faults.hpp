@@ -18,13 +18,14 @@ enum class LibraryFault : uint8_t {
   wrong_backward,  // only cuDNN's dk is
   imprecise,       // cuBLASLt multiplies fp32 as TF32
   greedy,          // cuDNN wants 1 GiB more workspace, at any head size but 128
+  old,             // cuDNN's backward needs a zeroed workspace, as before 9.18
 };
 
 inline LibraryFault library_fault(const char* variable) {
   const std::string value = environment(variable).value_or("none");
   uint8_t index = 0;
   for (const char* name :
-       {"none", "missing", "refusing", "picky", "failing", "wrong", "wrong_backward", "imprecise", "greedy"}) {
+       {"none", "missing", "refusing", "picky", "failing", "wrong", "wrong_backward", "imprecise", "greedy", "old"}) {
     if (value == name) return static_cast<LibraryFault>(index);
     ++index;
   }
