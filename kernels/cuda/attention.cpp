@@ -16,20 +16,17 @@ void zero_filler(std::initializer_list<Tensor> tensors, const Sequences& sequenc
   }
 }
 
-// Llama's head size with grouped queries, on uneven lengths that cross a tile and include 1. They leave spare slots
-// and filler rows, and take two calls where cuDNN pads.
-void check_against_portable(CudnnAttention& library, cudaStream_t stream) {
-  constexpr Heads kHeads{4, 2, 128};
-  constexpr int32_t kStarts[] = {0, 5, 6, 72, 75, 82};
-  constexpr int64_t kRows = 128;
+void check_against_portable(CudnnAttention& library, Heads heads, const std::vector<int32_t>& starts,
+                            cudaStream_t stream) {
   constexpr float kTolerance = 2e-2F;  // cuDNN rounds p and ds to bf16, as well as its results
 
+  const int64_t rows = round_up(starts.back(), kRowMultiple);
   SelfCheck scratch(stream);
-  const Sequences sequences{scratch.integers(kStarts), kStarts};
-  const Tensor qkv = scratch.random(DType::bf16, {kRows, kHeads.qkv_width()}, 2);
-  const Tensor dout = scratch.random(DType::bf16, {kRows, kHeads.query_width()}, 1);
+  const Sequences sequences{scratch.integers(starts), starts};
+  const Tensor qkv = scratch.random(DType::bf16, {rows, heads.qkv_width()}, 2);
+  const Tensor dout = scratch.random(DType::bf16, {rows, heads.query_width()}, 1);
   const Tensor workspace =
-      scratch.blank(DType::u8, {1, attention_workspace_bytes({kRows, kHeads, DType::bf16, /*backward=*/true})});
+      scratch.blank(DType::u8, {1, attention_workspace_bytes({rows, heads, DType::bf16, /*backward=*/true})});
 
   struct Results {
     Tensor out;
@@ -37,27 +34,35 @@ void check_against_portable(CudnnAttention& library, cudaStream_t stream) {
     AttentionGradients d;
   };
   const auto results = [&] {
-    const auto rows_of = [&](DType dtype, int64_t width) { return scratch.blank(dtype, {kRows, width}); };
-    return Results{rows_of(DType::bf16, kHeads.query_width()),
-                   rows_of(DType::f32, kHeads.query),
-                   {rows_of(DType::bf16, kHeads.query_width()), rows_of(DType::bf16, kHeads.key_width()),
-                    rows_of(DType::bf16, kHeads.key_width())}};
+    const auto rows_of = [&](DType dtype, int64_t width) { return scratch.blank(dtype, {rows, width}); };
+    return Results{rows_of(DType::bf16, heads.query_width()),
+                   rows_of(DType::f32, heads.query),
+                   {rows_of(DType::bf16, heads.query_width()), rows_of(DType::bf16, heads.key_width()),
+                    rows_of(DType::bf16, heads.key_width())}};
   };
   const Results got = results();
   const Results wanted = results();
 
-  library.forward(got.out, got.lse, qkv, sequences, kHeads, workspace);
-  portable_attention(wanted.out, wanted.lse, qkv, sequences, kHeads, stream);
+  library.forward(got.out, got.lse, qkv, sequences, heads, workspace);
+  portable_attention(wanted.out, wanted.lse, qkv, sequences, heads, stream);
   zero_filler({got.out, got.lse, wanted.out, wanted.lse}, sequences, stream);
   scratch.expect_close(library.name(), "out", got.out, wanted.out, kTolerance);
   scratch.expect_close(library.name(), "lse", got.lse, wanted.lse, 1e-3F);
 
-  library.backward(got.d, dout, qkv, got.out, got.lse, sequences, kHeads, workspace);
-  portable_attention_backward(wanted.d, dout, qkv, wanted.out, wanted.lse, sequences, kHeads, workspace, stream);
+  library.backward(got.d, dout, qkv, got.out, got.lse, sequences, heads, workspace);
+  portable_attention_backward(wanted.d, dout, qkv, wanted.out, wanted.lse, sequences, heads, workspace, stream);
   zero_filler({got.d.q, got.d.k, got.d.v, wanted.d.q, wanted.d.k, wanted.d.v}, sequences, stream);
   scratch.expect_close(library.name(), "dq", got.d.q, wanted.d.q, kTolerance);
   scratch.expect_close(library.name(), "dk", got.d.k, wanted.d.k, kTolerance);
   scratch.expect_close(library.name(), "dv", got.d.v, wanted.d.v, kTolerance);
+}
+
+// cuDNN's backward is a different graph with grouped queries and without, so both are tried, at Llama's head size.
+void check_both_graphs(CudnnAttention& library, cudaStream_t stream) {
+  // Uneven lengths that include 1, leave spare slots, and take two calls where cuDNN pads.
+  check_against_portable(library, {4, 2, 128}, {0, 5, 6, 72, 75, 82}, stream);
+  // An example that crosses cuDNN's tile of 128, and one whose tile would reach past the tensors' end.
+  check_against_portable(library, {2, 2, 128}, {0, 131, 134}, stream);
 }
 
 // The kind of call that this is, if it is one that cuDNN is not meant for.
@@ -80,7 +85,7 @@ Attention::Attention(const CudaContext& context) : context_(context), path_("att
   }
   try {
     auto library = std::make_unique<CudnnAttention>(context);
-    check_against_portable(*library, context.stream);
+    check_both_graphs(*library, context.stream);
     path_.opened(library->name());
     library_ = std::move(library);
   } catch (const LibraryError& error) {

@@ -9,7 +9,9 @@
 namespace temper::cuda {
 
 Tensor SelfCheck::blank(DType dtype, Shape shape) {
-  const int64_t bytes = shape.elements() * size_of(dtype);
+  // NaN follows every tensor, as it may in the arena, so a library that multiplies past the end is found out.
+  constexpr int64_t kGuardBytes = 256 * kKiB;  // a tile of 128 of the widest rows
+  const int64_t bytes = shape.elements() * size_of(dtype) + kGuardBytes;
   void* memory = nullptr;
   check(cudaMalloc(&memory, bytes), "cudaMalloc");
   allocations_.emplace_back(memory, cudaFree);

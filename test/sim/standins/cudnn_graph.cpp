@@ -17,6 +17,8 @@ namespace dnn {
 using enum CudnnUid;
 using sim::LibraryFault;
 
+constexpr int64_t kTileTokens = 128;
+
 void demand(bool condition, std::string_view rule) {
   if (!condition) sim::fail(fmt::format("cuDNN: {}", rule));
 }
@@ -165,14 +167,20 @@ class Execution {
     return rows;
   }
 
+  bool is_wrong(CudnnUid uid, int64_t token) const {
+    return fault_ == LibraryFault::wrong || (fault_ == LibraryFault::wrong_backward && uid == dk) ||
+           (fault_ == LibraryFault::wrong_ungrouped && uid == dk && group() == 1) ||
+           (fault_ == LibraryFault::wrong_far && token >= kTileTokens);
+  }
+
   void write(CudnnUid uid, int64_t slot, int64_t head, Rows& rows) const {
     const CudnnTensor& t = graph_.tensors.at(uid);
     void* to = data<void>(uid);
-    const bool is_wrong = fault_ == LibraryFault::wrong || (fault_ == LibraryFault::wrong_backward && uid == dk);
     for (int64_t token = 0, tokens = length(slot); token < tokens; ++token) {
       const int64_t at = index(t, slot, head, token);
+      const double error = is_wrong(uid, token) ? 1.1 : 1.0;
       for (int64_t c = 0; c < rows.cols; ++c) {
-        const auto value = static_cast<float>(rows[token][c] * (is_wrong ? 1.1 : 1.0));
+        const auto value = static_cast<float>(rows[token][c] * error);
         if (uid == stats) {
           static_cast<float*>(to)[at] = value;
         } else {
@@ -187,6 +195,9 @@ class Execution {
     const int64_t dim = dims_[3];
     Rows keys = read(k, slot, key_head);
     Rows values = read(v, slot, key_head);
+    if (fault_ == LibraryFault::overreaching) {
+      *values[0] += 0 * widen(data<BFloat16>(v)[index(graph_.tensors.at(v), slot, key_head, kTileTokens - 1)]);
+    }
     std::vector<double> s(tokens);
     for (int64_t head = key_head * group(); head < (key_head + 1) * group(); ++head) {
       Rows queries = read(q, slot, head);
