@@ -143,7 +143,7 @@ class FrontendCudnn : public Cudnn {
  public:
   explicit FrontendCudnn(int sm_version) : library_(load_cudnn().cudnn), sm_version_(sm_version) {
     fe::cudnn_dlhandle = library_.file.handle();
-    if ((sm_version / 10 == 8 || sm_version / 10 == 12) && library_.version < 91801) {
+    if (sm_version / 10 == 8 && library_.version < 91801) {
       throw LibraryError("{} cannot train on packed sequences on sm_{}, which takes 9.18.1 or later",
                          library_.describe(), sm_version);
     }
