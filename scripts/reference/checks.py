@@ -46,8 +46,10 @@ def _starting_tensors(job: Job) -> trainer.Tensors:
     return trainer.trained_tensors(trainer.load_model(job.model, job.adapter))
 
 
-def _against_reference(run: temper.Run, job: Job, rows: Sequence[Row], *, float64: bool = False) -> Iterator[Figure]:
-    want = trainer.train(job, rows, float64=float64)
+def _against_reference(
+    run: temper.Run, job: Job, rows: Sequence[Row], *, float64_loss: bool = False
+) -> Iterator[Figure]:
+    want = trainer.train(job, rows, float64_loss=float64_loss)
     yield from step_errors(run.steps, want.steps)
     yield update_error(want.start, run.tensors(), trainer.trained_tensors(want.model))
     loaded, complaints = load_final(run.final)
@@ -117,9 +119,8 @@ def smollm2_tokenize(work: Path) -> Iterator[Figure]:
 def smollm2(method: str, work: Path) -> Iterator[Figure]:
     job, rows = _smollm2_job(work, method)
     run = temper.train(job, work)
-    # At this depth PyTorch's fp32 gradients are themselves off by 1e-4, enough to flip the sign of one near zero.
-    # Adam's first update is that sign, and one flip moves a small tensor's update by several percent.
-    yield from _against_reference(run, job, rows, float64=True)
+    # PyTorch's fp32 cross-entropy over 49,152 logits puts an error of 5e-5 into every gradient; see docs/parity.md.
+    yield from _against_reference(run, job, rows, float64_loss=True)
     yield none_of("faults in final/'s tokenizer", tokenizer_faults(run.final, job.model))
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, get_scheduler
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from .job import NO_LOSS, Job, Row, Step
 
@@ -65,31 +64,18 @@ def _adamw(model: torch.nn.Module, job: Job) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, lr=job.lr, betas=job.betas, eps=job.eps, fused=True)
 
 
-def _widen_to_float64(model: torch.nn.Module) -> None:
-    """transformers' norm works in fp32 whatever it is given, so PyTorch's own takes its place."""
-    for name, module in list(model.named_modules()):
-        if isinstance(module, LlamaRMSNorm):
-            norm = torch.nn.RMSNorm(module.weight.shape, eps=module.variance_epsilon)
-            norm.weight = module.weight
-            model.set_submodule(name, norm)
-    model.double()
-
-
-def _loss_share(model: torch.nn.Module, batch: Tensors, predicted: int, float64: bool) -> torch.Tensor:
-    if not float64:
+def _loss_share(model: torch.nn.Module, batch: Tensors, predicted: int, float64_loss: bool) -> torch.Tensor:
+    if not float64_loss:
         return model(**batch, num_items_in_batch=predicted, use_cache=False).loss
-    # transformers' loss works in fp32 too.
     labels = batch["labels"][:, 1:]
     logits = model(input_ids=batch["input_ids"], use_cache=False).logits[:, :-1]
     counted = labels != NO_LOSS
-    return torch.nn.functional.cross_entropy(logits[counted], labels[counted], reduction="sum") / predicted
+    return torch.nn.functional.cross_entropy(logits[counted].double(), labels[counted], reduction="sum") / predicted
 
 
-def train(job: Job, rows: Sequence[Row], *, float64: bool = False) -> Trained:
-    """Weights hold fp32 values. With `float64`, all that is computed from them is computed in float64."""
+def train(job: Job, rows: Sequence[Row], *, float64_loss: bool = False) -> Trained:
+    """All in fp32, but with `float64_loss` the cross-entropy of the fp32 logits is taken in float64."""
     model = load_model(job.model, job.adapter).train()
-    if float64:
-        _widen_to_float64(model)
     start = trained_tensors(model)
     rows_by_step = (_chunks(rows, job.batch_size * job.accumulation) * job.epochs)[: job.max_steps]
     optimizer = _adamw(model, job)
@@ -103,15 +89,12 @@ def train(job: Job, rows: Sequence[Row], *, float64: bool = False) -> Trained:
         batches = _chunks(step_rows, job.batch_size)
         loss = 0.0
         for batch in batches:
-            share = _loss_share(model, collate(batch), predicted, float64)
+            share = _loss_share(model, collate(batch), predicted, float64_loss)
             share.backward()
             loss += share.item()
         grad_norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), job.clip or math.inf))
         lr = float(schedule.get_last_lr()[0])
         optimizer.step()
-        if float64:
-            for parameter in model.parameters():
-                parameter.data.copy_(parameter.data.float())
         schedule.step()
         optimizer.zero_grad()
         tokens = sum(len(row.input_ids) for row in step_rows)

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <sstream>
 
+#include "temper/core/error.hpp"
 #include "temper/core/json.hpp"
 #include "temper/core/random.hpp"
 #include "temper/formats/safetensors.hpp"
@@ -98,7 +99,7 @@ double worst_update_error(const Weights& start, const Weights& a, const Weights&
       difference += std::pow(got[i] - want[i], 2);
       change += std::pow(want[i] - from[i], 2);
     }
-    REQUIRE_MESSAGE((change > 0 && std::isfinite(difference)), name);
+    require(change > 0 && std::isfinite(difference), "{} did not change, or is not finite", name);
     worst = std::max(worst, std::sqrt(difference / change));
   }
   return worst;

@@ -222,7 +222,8 @@ TEST_CASE_FIXTURE(DatasetFixture, "dataset: an error names the file, line, field
   check_input_error([&] { load("text\nhello\n", "rows.CSV"); }, {"rows.CSV", "csv.DictReader"});
   check_input_error([&] { load(good + std::string(kMaxRowBytes, ' ')); }, {"rows.jsonl:1", "limit of 16.0 MiB"});
   options.max_seq_len = 20;
-  check_input_error([&] { load(R"({"instruction": "a", "output": "b"})"); }, {"nothing to learn", "max_seq_len = 20 cuts off every answer", "has 142 tokens"});
+  check_input_error([&] { load(R"({"instruction": "a", "output": "b"})"); },
+                    {"nothing to learn", "max_seq_len = 20 cuts off every answer", "has 142 tokens"});
   options.vocabulary = 300;
   check_input_error([&] { load(R"({"text": "z"})"); }, {"rows.jsonl:1", R"(id 349 for "z")", "0 to 299"});
 }
@@ -254,11 +255,17 @@ TEST_CASE("dataset: a folder gives its training split") {
     std::vector<std::string> files;
     std::vector<std::string> want;
   } cases[] = {
-      {"one file among metadata", {"README.md", "alpaca_data_cleaned.json", "dataset_infos.json", ".cache/a.json"}, {"alpaca_data_cleaned.json"}},
+      {"one file among metadata",
+       {"README.md", "alpaca_data_cleaned.json", "dataset_infos.json", ".cache/a.json"},
+       {"alpaca_data_cleaned.json"}},
       {"named splits", {"test.jsonl", "train.jsonl", "other.json", "validation.jsonl"}, {"train.jsonl"}},
-      {"shards in order", {"data/train-01.jsonl", "data/train-00.jsonl", "data/dev-00.jsonl"}, {"data/train-00.jsonl", "data/train-01.jsonl"}},
+      {"shards in order",
+       {"data/train-01.jsonl", "data/train-00.jsonl", "data/dev-00.jsonl"},
+       {"data/train-00.jsonl", "data/train-01.jsonl"}},
       {"a folder decides", {"train/unit_test.json", "test/train_times.json"}, {"train/unit_test.json"}},
-      {"only whole words name a split", {"latest.json", "restraint.json", "Eval1.json"}, {"latest.json", "restraint.json"}},
+      {"only whole words name a split",
+       {"latest.json", "restraint.json", "Eval1.json"},
+       {"latest.json", "restraint.json"}},
       {"the same rows in two forms", {"train.jsonl", "train.parquet"}, {"train.jsonl"}},
   };
   for (const auto& c : cases) {

@@ -66,7 +66,7 @@ class Ops {
   //   out [N, query_width];  lse [N, heads.query] fp32;  qkv [N, qkv_width];  N is a multiple of row_multiple
   void attention(Tensor out, Tensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads);
 
-  // Overwrites d, its filler rows with zero. `out` and `lse` are as attention() left them.
+  // Overwrites d, its filler rows with zero. `out` and `lse` are as attention() left them; dout's filler is finite.
   void attention_backward(const AttentionGradients& d, ConstTensor dout, ConstTensor qkv, ConstTensor out,
                           ConstTensor lse, const Sequences& sequences, Heads heads);
 
