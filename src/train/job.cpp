@@ -67,6 +67,9 @@ Device open_device(const Config& config) {
   const CudaOptions options{.deterministic = config.deterministic,
                             .matmul = path_choice(config.cuda.matmul),
                             .attention = path_choice(config.cuda.attention)};
+  if (!cuda && (options.matmul != PathChoice::automatic || options.attention != PathChoice::automatic)) {
+    log::warn("cuda.matmul and cuda.attention have no effect: this run is on the CPU");
+  }
   return {cuda ? open_cuda_backend(options) : open_cpu_backend(thread_count(config)), bf16 ? DType::bf16 : DType::f32};
 }
 

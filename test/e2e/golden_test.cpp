@@ -2,46 +2,17 @@
 #include <fmt/core.h>
 
 #include <cmath>
-#include <map>
 #include <sstream>
 
 #include "temper/config/config.hpp"
 #include "temper/core/json.hpp"
-#include "temper/core/numeric.hpp"
-#include "temper/formats/safetensors.hpp"
-#include "test/support/support.hpp"
+#include "test/support/tiny_run.hpp"
 
 namespace temper::testing {
 namespace {
 
 constexpr double kGoldenStepTolerance = 1e-4;
 constexpr double kGoldenUpdateTolerance = 1e-2;
-
-using GoldenTensors = std::map<std::string, std::vector<double>>;
-
-template <class Element>
-std::vector<double> read_widened(const StoredTensor& tensor) {
-  std::vector<Element> stored(tensor.bytes / sizeof(Element));
-  tensor.read(0, std::as_writable_bytes(std::span(stored)));
-  std::vector<double> values(stored.size());
-  for (size_t i = 0; i < stored.size(); ++i) values[i] = widen(stored[i]);
-  return values;
-}
-
-GoldenTensors read_folder_tensors(const fs::path& folder) {
-  GoldenTensors tensors;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    if (entry.path().extension() != ".safetensors") continue;
-    for (const auto& [name, tensor] : read_safetensors(entry.path()).by_name) {
-      switch (tensor.float_dtype()) {
-        case DType::bf16: tensors[name] = read_widened<BFloat16>(tensor); break;
-        case DType::f16: tensors[name] = read_widened<Float16>(tensor); break;
-        default: tensors[name] = read_widened<float>(tensor);
-      }
-    }
-  }
-  return tensors;
-}
 
 // Returns how many passes the run took.
 int64_t check_golden_steps(const fs::path& metrics, const Json& want) {
@@ -63,24 +34,6 @@ int64_t check_golden_steps(const fs::path& metrics, const Json& want) {
   return passes;
 }
 
-void check_golden_updates(const GoldenTensors& start, const GoldenTensors& end, const GoldenTensors& want) {
-  CHECK(end.size() == want.size());
-  for (const auto& [name, update] : want) {
-    const std::vector<double>& before = start.at(name);
-    const std::vector<double>& after = end.at(name);
-    REQUIRE(after.size() == update.size());
-    double error = 0;
-    double size = 0;
-    for (size_t i = 0; i < update.size(); ++i) {
-      error += std::pow(after[i] - before[i] - update[i], 2);
-      size += std::pow(update[i], 2);
-    }
-    const double relative = std::sqrt(error / size);
-    const std::string message = fmt::format("the update of {} is off by {:.2g}", name, relative);
-    CHECK_MESSAGE(relative <= kGoldenUpdateTolerance, message);
-  }
-}
-
 // Returns how many passes the run took.
 int64_t check_golden_run(const fs::path& folder, const std::vector<std::string>& overrides) {
   const TempDir dir;
@@ -91,8 +44,12 @@ int64_t check_golden_run(const fs::path& folder, const std::vector<std::string>&
   REQUIRE_MESSAGE(result.status == 0, result.err);
 
   const Config job = load_config(folder / "job.toml", {});
-  const GoldenTensors start = read_folder_tensors(job.method == Method::lora ? job.lora.init_from : job.model.path);
-  check_golden_updates(start, read_folder_tensors(dir / "run/final"), read_folder_tensors(folder));
+  const Weights start = read_weights(job.method == Method::lora ? job.lora.init_from : job.model.path);
+  Weights updates = read_weights(dir / "run/final");
+  for (auto& [name, values] : updates) {
+    for (size_t i = 0; i < values.size(); ++i) values[i] -= start.at(name).at(i);
+  }
+  CHECK(worst_update_error({}, updates, read_weights(folder)) <= kGoldenUpdateTolerance);
   return check_golden_steps(dir / "run/metrics.jsonl", read_json_file(folder / "steps.json"));
 }
 
@@ -115,13 +72,6 @@ TEST_CASE("golden: training gives the results of transformers and PEFT, however 
     INFO("in passes that hold little more than the longest row");
     CHECK(check_golden_run(folder, {"max_seq_len=96", "memory.tokens_per_pass=96"}) > whole);
   }
-}
-
-TEST_CASE("golden: a run may stop before its longest row") {
-  const TempDir dir;
-  const ProgramResult result = run_program({"./train", "test/golden/cases/full-tied/job.toml", "device=cpu",
-                                            "batch_size=1", "max_steps=1", "output_dir=" + (dir / "run").string()});
-  CHECK_MESSAGE(result.status == 0, result.err);
 }
 
 }  // namespace

@@ -132,6 +132,11 @@ TEST_CASE("train: a step with a non-finite gradient is reported and never applie
   }
 }
 
+TEST_CASE("train: a run may stop before its longest row") {
+  TinyRun tiny;
+  CHECK(tiny.train({"batch_size=1", "max_steps=1"}).metric("tokens") == std::vector<double>{37});
+}
+
 TEST_CASE("train: a preset needs no files, and starts at chance") {
   TinyRun tiny;
   const RunResult run =
