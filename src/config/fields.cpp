@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <limits>
 
 #include "temper/core/text.hpp"
 
@@ -42,9 +43,11 @@ std::optional<int64_t> read_integer(const Value& value, IntegerRange range) {
 std::optional<double> read_real(const Value& value, RealRange range) {
   if (value.kind != Kind::bare && value.kind != Kind::integer && value.kind != Kind::real) return std::nullopt;
   const auto number = parse_number<double>(value.text);
-  if (!number || !std::isfinite(*number) || *number < 0) return std::nullopt;
-  if (range == RealRange::positive && *number == 0) return std::nullopt;
-  if (range == RealRange::below_one && *number >= 1) return std::nullopt;
+  // The range must hold in fp32 too, which is what kernels get.
+  using Fp32 = std::numeric_limits<float>;
+  if (!number || !std::isfinite(*number) || *number < 0 || *number > Fp32::max()) return std::nullopt;
+  if (range == RealRange::positive && *number < Fp32::min()) return std::nullopt;
+  if (range == RealRange::below_one && static_cast<float>(*number) >= 1) return std::nullopt;
   return std::abs(*number);  // not -0
 }
 
@@ -54,8 +57,8 @@ std::string expected_integer(IntegerRange range) {
 }
 
 std::string_view expected_reals(RealRange range) {
-  if (range == RealRange::below_one) return "at least 0 and below 1";
-  return range == RealRange::positive ? "above 0" : "0 or more";
+  if (range == RealRange::below_one) return "at least 0 and below 1 in fp32";
+  return range == RealRange::positive ? "above 0 in fp32" : "0 or more in fp32";
 }
 
 Value integer_value(int64_t number) { return {Kind::integer, std::to_string(number)}; }

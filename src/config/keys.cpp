@@ -94,7 +94,7 @@ std::vector<Key> bind_keys(Config& c) {
       "Whether each epoch takes the examples in a new order, which follows from seed and epoch alone.");
   key("dataset.train_on_input", boolean(c.dataset.train_on_input), "false",
       "Whether the prompt counts in the loss, as the response does.");
-  key("dataset.synthetic_rows", integer(c.dataset.synthetic_rows, {1, 1000 * kMaxCount}), "1024",
+  key("dataset.synthetic_rows", integer(c.dataset.synthetic_rows, {1, 100 * kMaxCount}), "1024",
       "Rows in a synthetic data set.", {.idle = with_real_data});
 
   key("optimizer.name", choice(c.optimizer.name, {"adamw"}), "adamw", "AdamW, as in PyTorch.");

@@ -38,6 +38,18 @@ int64_t most_in_a_step(StepSchedule& schedule, Measure measure) {
   return most;
 }
 
+// The largest size up to `most` that fits, or else `least`. It grows from below, since a dry run's own host memory
+// is in proportion to its pass.
+template <class Fits>
+int64_t largest_fitting(int64_t least, int64_t most, Fits fits) {
+  int64_t size = least;
+  for (int64_t too_large = most + 1; too_large - size > 1;) {
+    const int64_t trial = too_large > most ? std::min(most, 4 * size) : (size + too_large) / 2;
+    (fits(trial) ? size : too_large) = trial;
+  }
+  return size;
+}
+
 std::vector<std::string> ways_to_fit(const Plan& plan, const Config& config, const ModelSpec& model) {
   std::vector<std::string> ways;
   if (model.trains_base()) ways.emplace_back("method=lora");
@@ -83,12 +95,9 @@ Plan plan_run(const Config& config, const ModelSpec& model, const PlanTarget& ta
         "max_seq_len",
         size, model.longest_example);
   }
-  if (!config.memory.tokens_per_pass && !plan_with(size, size).fits()) {
-    int64_t too_large = size;
-    for (size = model.longest_example; too_large - size > 1;) {
-      const int64_t middle = (size + too_large) / 2;
-      (plan_with(middle, middle).fits() ? size : too_large) = middle;
-    }
+  if (!config.memory.tokens_per_pass) {
+    size =
+        largest_fitting(model.longest_example, size, [&](int64_t tokens) { return plan_with(tokens, tokens).fits(); });
   }
   return plan_with(size, most_in_a_step(schedule, [&](std::span<const int64_t> examples) {
                      return std::ranges::max(cut_into_passes(dataset, examples, size), {}, &PassCut::tokens).tokens;

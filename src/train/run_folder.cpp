@@ -1,10 +1,12 @@
 #include "temper/train/run_folder.hpp"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <charconv>
 #include <cstdio>
+#include <cstring>
 #include <set>
 
 #include "temper/core/error.hpp"
@@ -72,16 +74,23 @@ bool RunFolder::holds_finished(const Config& config) {
   const fs::path folder = config.output_dir;
   if (folder.empty()) return false;
   fs::path existing = fs::absolute(folder);
-  while (!fs::exists(existing)) existing = existing.parent_path();
+  for (std::error_code unreadable; !fs::exists(existing, unreadable);) existing = existing.parent_path();
   if (!fs::is_directory(existing)) {
     throw InputError("output_dir = {}: {} is not a folder", folder.string(), existing.string());
   }
-  if (config.overwrite || !holds_a_run(folder)) return false;
-  if (const std::string difference = difference_from(folder, config); !difference.empty()) {
-    throw InputError("output_dir = {} holds another job ({}). Name another folder, or set overwrite=true to replace it",
-                     folder.string(), difference);
+  if (!config.overwrite && existing == fs::absolute(folder) && holds_a_run(folder)) {
+    if (const std::string difference = difference_from(folder, config); !difference.empty()) {
+      throw InputError(
+          "output_dir = {} holds another job ({}). Name another folder, or set overwrite=true to replace it",
+          folder.string(), difference);
+    }
+    if (is_finished(folder)) return true;
   }
-  return is_finished(folder);
+  if (access(existing.c_str(), W_OK) != 0) {
+    throw InputError("output_dir = {}: cannot write to {}: {}", folder.string(), existing.string(),
+                     std::strerror(errno));
+  }
+  return false;
 }
 
 RunFolder::RunFolder(const Config& config, const std::string& name) {
@@ -131,7 +140,12 @@ fs::path RunFolder::publish(const std::function<void(const fs::path&)>& write) c
   fs::path final_folder = path_ / kFinalFolder;
   fs::remove_all(partial);
   make_directories(partial);
-  write(partial);
+  try {
+    write(partial);
+  } catch (...) {
+    fs::remove_all(partial);
+    throw;
+  }
   sync_directory(partial);
   swap_in(partial, final_folder);
   fs::remove(path_ / kStaleMarker);

@@ -75,6 +75,12 @@ void load_tensor(Ops& ops, Tensor to, const StoredTensor& from, Tensor staging, 
   }
 }
 
+template <class Element>
+bool all_finite(std::span<const std::byte> bytes) {
+  const std::span elements(reinterpret_cast<const Element*>(bytes.data()), bytes.size() / sizeof(Element));
+  return std::ranges::all_of(elements, [](Element x) { return std::isfinite(widen(x)); });
+}
+
 }  // namespace
 
 Buffer allocate_staging(Ops& ops, const ParameterStore& store) {
@@ -121,6 +127,8 @@ WeightsToSave weights_to_save(Runtime& runtime, const ParameterStore& store, Wei
   }
   weights.source = [&runtime, views](const TensorSpec& tensor, int64_t first_byte, std::span<std::byte> out) {
     runtime.download(out.data(), views.at(tensor.name).data() + first_byte, std::ssize(out));
+    if (tensor.dtype == DType::f32 ? all_finite<float>(out) : all_finite<BFloat16>(out)) return;
+    throw RunError("{} is not finite after training, so the result was not saved. Lower optimizer.lr", tensor.name);
   };
   return weights;
 }

@@ -29,6 +29,9 @@ TEST_CASE("bad input: settings") {
   check_refused(tiny.run({"optimizer.lr=3e-4x"}), {"optimizer.lr", "3e-4x"});
   check_refused(tiny.run({"--epochs", "2"}), {"unknown option", "--epochs"});
   check_refused(tiny.run({"memory.tokens_per_pass=69"}), {"memory.tokens_per_pass = 69", "70 tokens"});
+  check_refused(tiny.run({"dataset.format=synthetic", "dataset.synthetic_rows=1000000", "batch_size=1000000",
+                          "memory.limit=1GiB"}),
+                {"this run needs", "memory.limit is 1.0 GiB"});
   check_refused(tiny.run({"model.preset=llama2-7"}), {"llama2-7", "llama2-7b"});
   check_refused(tiny.run({"output_dir=" + (tiny.config() / "out").string()}), {"output_dir", "is not a folder"});
 }

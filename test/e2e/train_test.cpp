@@ -132,6 +132,17 @@ TEST_CASE("train: a step with a non-finite gradient is reported and never applie
   }
 }
 
+TEST_CASE("train: weights that the last update made infinite are not saved") {
+  TinyRun tiny;
+  for (const char* dtype : {"dtype=fp32", "dtype=bf16"}) {
+    const RunResult run = tiny.run({"method=full", dtype, "max_steps=1", "optimizer.lr=1e38"});
+    CHECK(run.status == 1);
+    check_contains(run.err, {"model.embed_tokens.weight is not finite"});
+    CHECK(!fs::exists(run.folder / "final"));
+    CHECK(!fs::exists(run.folder / "final.partial"));
+  }
+}
+
 TEST_CASE("train: a run may stop before its longest row") {
   TinyRun tiny;
   CHECK(tiny.train({"batch_size=1", "max_steps=1"}).metric("tokens") == std::vector<double>{37});

@@ -18,6 +18,7 @@ void initialize_weights(Ops& ops, const ParameterStore& store, WeightSet set, in
 void load_weights(Ops& ops, const ParameterStore& store, WeightSet set, const StoredTensors& stored);
 
 // For the writers of src/formats. Adapters come in fp32, base weights in the run's dtype.
+// A value that is not finite is a RunError.
 struct WeightsToSave {
   std::vector<TensorSpec> tensors;
   TensorSource source;
