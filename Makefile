@@ -10,7 +10,7 @@ MAKEFLAGS += --no-builtin-rules --jobs=$(shell nproc)
 .DELETE_ON_ERROR:
 
 BUILD := build
-PACKAGES := tomlplusplus fmt libpcre2-8 libutf8proc libcurl libcrypto
+PACKAGES := tomlplusplus fmt libpcre2-8 libutf8proc libcurl libcrypto zlib sentencepiece
 
 CXXFLAGS ?= -O2
 # -Wrestrict misfires inside std::string in GCC 12, and -Wdangling-reference on any view in GCC 13.

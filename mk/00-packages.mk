@@ -3,7 +3,7 @@
 #   INSTALL_PACKAGES=0   installs nothing, and says what is missing
 
 GOALS := $(filter-out clean,$(or $(MAKECMDGOALS),all))
-ONLY_ASKING := $(strip $(foreach flag,n q t,$(findstring $(flag),$(firstword -$(MAKEFLAGS)))))
+ONLY_ASKING := $(strip $(foreach flag,n q t,$(findstring $(flag),$(filter-out --%,$(firstword -$(MAKEFLAGS))))))
 
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard $(CUDA_HOME:%=%/bin/nvcc) /usr/local/cuda/bin/nvcc))
 NVCC := $(if $(filter 0,$(CUDA)),,$(NVCC))

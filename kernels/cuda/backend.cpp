@@ -93,7 +93,11 @@ Backend open_cuda_backend(const CudaOptions& options) {
       .options = options,
   });
   return {fmt::format("cuda:{} ({})", options.device, static_cast<const char*>(device.name)),
-          static_cast<int64_t>(device.totalGlobalMem), cuda_traits(), std::move(runtime), std::move(kernels)};
+          static_cast<int64_t>(device.totalGlobalMem),
+          cuda_traits(),
+          std::move(runtime),
+          std::move(kernels),
+          options.device};
 }
 
 }  // namespace temper

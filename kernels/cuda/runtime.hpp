@@ -32,7 +32,7 @@ class CudaRuntime final : public Runtime {
     void operator()(cudaStream_t stream) const;
   };
 
-  std::array<std::unique_ptr<CUstream_st, FinishStream>, 2> streams_;
+  std::array<std::unique_ptr<CUstream_st, FinishStream>, 3> streams_;
 };
 
 }  // namespace temper::cuda

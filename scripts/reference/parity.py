@@ -1,15 +1,24 @@
 """Compares Temper's results with those of transformers and PEFT, live. Errors are relative, and the worst is shown."""
 
 import argparse
+import importlib
 import tempfile
 import time
 import traceback
 from collections import Counter
 from pathlib import Path
 
-from .checks import Check, SkippedError, all_checks
+from .checks import Check, SkippedError
 
 _LINE = "{:<30}{:<34}{:>10}  {:<14}{:<6}{}"
+
+
+def all_checks() -> dict[str, Check]:
+    """The checks of every module here whose name ends in "checks"."""
+    found: dict[str, Check] = {}
+    for path in sorted(Path(__file__).parent.glob("*checks.py")):
+        found |= importlib.import_module(f".{path.stem}", __package__).all_checks()
+    return found
 
 
 def run_check(name: str, check: Check) -> str:

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string_view>
 
 #include "src/cli/arguments.hpp"
@@ -18,5 +19,7 @@ extern const Command kTrainCommand;
 extern const Command kConfigCommand;
 extern const Command kTokenizeCommand;
 extern const Command kDoctorCommand;
+
+inline constexpr std::array kCommands{&kTrainCommand, &kConfigCommand, &kTokenizeCommand, &kDoctorCommand};
 
 }  // namespace temper::cli

@@ -14,8 +14,6 @@ namespace {
 constexpr int kFailed = 1;
 constexpr int kBadInput = 2;
 
-const std::array kCommands{&kTrainCommand, &kConfigCommand, &kTokenizeCommand, &kDoctorCommand};
-
 void print_help(std::FILE* to, const Command& command) {
   if (&command == &kTrainCommand) fmt::print(to, "Temper fine-tunes Llama models.\n\n");
   fmt::print(to, "Usage:\n");

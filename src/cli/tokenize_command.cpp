@@ -1,7 +1,7 @@
 #include <fmt/ranges.h>
 
 #include "src/cli/commands.hpp"
-#include "temper/train/job.hpp"
+#include "temper/train/examples.hpp"
 
 namespace temper::cli {
 namespace {

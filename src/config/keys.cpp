@@ -15,6 +15,12 @@ std::string_view without_new_lora(const Config& c) {
   return "with lora.init_from, whose adapter has its own";
 }
 
+std::string_view without_nf4(const Config& c) { return c.method == Method::qlora ? "" : "unless method = qlora"; }
+
+std::string_view with_ddp(const Config& c) {
+  return c.parallel.strategy == Strategy::ddp ? "with parallel.strategy = ddp" : "";
+}
+
 std::string_view with_global_batch(const Config& c) { return c.global_batch_size ? "with global_batch_size" : ""; }
 
 std::string_view with_preset(const Config& c) { return c.model.preset.empty() ? "" : "with model.preset"; }
@@ -34,12 +40,13 @@ std::vector<Key> bind_keys(Config& c) {
     keys.push_back({std::string(name), std::move(field), default_value, meaning, traits});
   };
   using enum RealRange;
+  const KeyTraits any_job{.identifies_job = false};  // where, how fast or how verbosely: not what is computed
 
   key("output_dir", path(c.output_dir), "", "Where the run writes its config, metrics and result.",
       {.unset_means = "a numbered folder in runs/, named after the config", .identifies_job = false});
-  key("overwrite", boolean(c.overwrite), "false", "Whether to replace an earlier run in output_dir.",
-      {.identifies_job = false});
-  key("method", choice(c.method, {"lora", "full"}), "lora", "Train LoRA adapters, or every weight.");
+  key("overwrite", boolean(c.overwrite), "false", "Whether to replace an earlier run in output_dir.", any_job);
+  key("method", choice(c.method, {"lora", "qlora", "full"}), "lora",
+      "Train LoRA adapters, LoRA adapters on a base held in 4-bit NF4, or every weight.");
   key("device", choice(c.device, {"auto", "cuda", "cpu"}), "auto", "auto is a GPU if there is one, else the CPU.");
   key("dtype", choice(c.dtype, {"auto", "bf16", "fp32"}), "auto",
       "The type of weights and activations. auto is bf16 on a GPU and fp32 on a CPU.");
@@ -62,10 +69,9 @@ std::vector<Key> bind_keys(Config& c) {
       {.unset_means = "the model's limit, at most 4096"});
   key("clip_grad_norm", real(c.clip_grad_norm, non_negative), "1.0",
       "Scales the gradient down to this L2 norm when it is larger. 0 is off.");
-  key("log_every_n_steps", integer(c.log_every_n_steps, {1}), "1", "How often a step's metrics are written.",
-      {.identifies_job = false});
+  key("log_every_n_steps", integer(c.log_every_n_steps, {1}), "1", "How often a step's metrics are written.", any_job);
   key("log_memory_every_n_steps", integer(c.log_memory_every_n_steps, {1}), "100",
-      "How often the detailed memory report is printed.", {.identifies_job = false});
+      "How often the detailed memory report is printed.", any_job);
 
   key("model.path", path(c.model.path), "", "A Hugging Face model: a folder, or a name on the hub.",
       {.unset_means = "required, unless model.preset is set"});
@@ -86,10 +92,19 @@ std::vector<Key> bind_keys(Config& c) {
   key("lora.init_from", path(c.lora.init_from), "", "A PEFT adapter to start from. Its rank, alpha and targets apply.",
       {.unset_means = "new adapters", .idle = without_lora});
 
+  key("quantization.double_quant", boolean(c.quantization.double_quant), "true",
+      "Whether NF4's block scales are themselves held in 8 bits: 4.13 bits a weight, against 4.5.",
+      {.idle = without_nf4});
+
   key("dataset.path", path(c.dataset.path), "", "A file, glob or folder, or a data set's name on the hub.",
       {.unset_means = "required, unless dataset.format is synthetic"});
-  key("dataset.format", choice(c.dataset.format, {"auto", "alpaca", "text", "tokens", "synthetic"}), "auto",
-      "What a row holds. auto goes by its fields; synthetic is random rows of max_seq_len tokens.");
+  key("dataset.format",
+      choice(c.dataset.format,
+             {"auto", "alpaca", "messages", "sharegpt", "prompt_completion", "text", "tokens", "synthetic"}),
+      "auto", "What a row holds. auto goes by its fields; synthetic is random rows of max_seq_len tokens.");
+  key("dataset.chat_template", path(c.dataset.chat_template), "",
+      "model, or a Jinja file. Either also turns alpaca and prompt_completion rows into a user and an assistant turn.",
+      {.unset_means = "the model's for conversations, none for other formats"});
   key("dataset.shuffle", boolean(c.dataset.shuffle), "true",
       "Whether each epoch takes the examples in a new order, which follows from seed and epoch alone.");
   key("dataset.train_on_input", boolean(c.dataset.train_on_input), "false",
@@ -103,20 +118,71 @@ std::vector<Key> bind_keys(Config& c) {
   key("optimizer.betas", real_pair(c.optimizer.betas, below_one), "[0.9, 0.999]", "The two moments' decay rates.");
   key("optimizer.eps", real(c.optimizer.eps, positive), "1e-8", "Added to the root of the second moment.");
   key("optimizer.weight_decay", real(c.optimizer.weight_decay, non_negative), "0.01",
-      "Decoupled weight decay. Norms are spared.");
-  key("optimizer.state_dtype", choice(c.optimizer.state_dtype, {"fp32", "bf16"}), "fp32",
-      "The type of the moments. bf16 halves their memory, and rounds stochastically.");
+      "Decoupled weight decay. Norms and biases are spared.");
+  key("optimizer.state_dtype", choice(c.optimizer.state_dtype, {"fp32", "bf16", "int8"}), "fp32",
+      "The type of the moments. bf16 halves their memory and int8 quarters it; both round stochastically.");
+  key("optimizer.gradient_dtype", choice(c.optimizer.gradient_dtype, {"fp32", "bf16"}), "fp32",
+      "The type in which the gradients of matrices are accumulated and reduced.");
 
   key("lr_scheduler.name", choice(c.lr_scheduler.name, {"cosine", "linear", "constant"}), "cosine",
       "How the learning rate goes on after the warm-up, as in transformers. cosine and linear fall to 0.");
   key("lr_scheduler.warmup_steps", integer(c.lr_scheduler.warmup_steps, {0}), "0",
       "Steps over which the learning rate rises from 0.");
 
+  key("parallel.strategy", choice(c.parallel.strategy, {"fsdp", "ddp"}), "fsdp",
+      "fsdp shards weights, gradients and optimizer state over the data ranks; with ddp each holds them whole.",
+      any_job);
+  key("parallel.replicas", integer(c.parallel.replicas, {1, kMaxCount}), "1",
+      "Groups of ranks that each hold one sharded copy of the model. Ranks = replicas x shards x tensor.", any_job);
+  key("parallel.tensor", integer(c.parallel.tensor, {1, kMaxCount}), "1",
+      "Ranks over which each layer's heads and MLP are split.", any_job);
+  key("parallel.keep_gathered", choice(c.parallel.keep_gathered, {"auto", "always", "never"}), "auto",
+      "Whether gathered weights stay in memory until they change. auto keeps them if that costs no recomputation.",
+      {.idle = with_ddp, .identifies_job = false});
+  key("parallel.timeout_seconds", integer(c.parallel.timeout_seconds, {1, kMaxCount}), "600",
+      "How long a rank may be silent before all ranks give up.", any_job);
+
   key("memory.tokens_per_pass", integer(c.memory.tokens_per_pass, {2, kMaxTokens}), "",
       "The most tokens in one forward and backward pass. It changes memory and speed, not the result.",
       {.unset_means = "batch_size x max_seq_len, or less if no step needs that many or it does not fit"});
+  key("memory.recompute", choice(c.memory.recompute, {"auto", "none", "selective", "full"}), "auto",
+      "What backward computes again: selective, norms and SwiGLU; full, all but each block's input. auto is the least "
+      "that fits.",
+      any_job);
+  key("memory.offload_activations", boolean(c.memory.offload_activations), "false",
+      "Whether saved activations wait in host memory between forward and backward.", any_job);
+  key("memory.offload_optimizer", boolean(c.memory.offload_optimizer), "false",
+      "Whether the optimizer's moments live in host memory.", any_job);
   key("memory.limit", byte_size(c.memory.limit), "", "The memory that the run may use on its device.",
       {.unset_means = "the device's total memory"});
+
+  key("profiler.enabled", boolean(c.profiler.enabled), "false",
+      "Whether steps are profiled on a schedule. SIGUSR1 profiles one window either way.", any_job);
+  key("profiler.cpu", boolean(c.profiler.cpu), "true", "Whether the trace has the host's ops.", any_job);
+  key("profiler.cuda", boolean(c.profiler.cuda), "true", "Whether the trace has CUDA calls, kernels and copies.",
+      any_job);
+  key("profiler.output_dir", path(c.profiler.output_dir), "", "Where each window's iteration-N folder goes.",
+      {.unset_means = "profiling_outputs in output_dir", .identifies_job = false});
+  key("profiler.profile_memory", boolean(c.profiler.profile_memory), "false",
+      "Writes a memory timeline, and turns on with_stack and record_shapes.", any_job);
+  key("profiler.with_stack", boolean(c.profiler.with_stack), "false", "Writes folded stacks, by model structure.",
+      any_job);
+  key("profiler.record_shapes", boolean(c.profiler.record_shapes), "true", "Records each op's shapes and dtypes.",
+      any_job);
+  key("profiler.with_flops", boolean(c.profiler.with_flops), "false", "Adds each op's total FLOPs to the key averages.",
+      any_job);
+  key("profiler.step_on", choice(c.profiler.step_on, {"optimizer_step", "micro_batch"}), "optimizer_step",
+      "What the schedule counts. A micro-batch is one pass.", any_job);
+  key("profiler.memory_limit", byte_size(c.profiler.memory_limit), "256MiB",
+      "The host memory that one window's records may take. What does not fit is cut, with a warning.", any_job);
+  key("profiler.schedule.wait", integer(c.profiler.schedule.wait, {0, kMaxCount}), "5",
+      "Idle steps at the start of each cycle.", any_job);
+  key("profiler.schedule.warmup", integer(c.profiler.schedule.warmup, {0, kMaxCount}), "5",
+      "Steps that are traced and then discarded.", any_job);
+  key("profiler.schedule.active", integer(c.profiler.schedule.active, {1, kMaxCount}), "2", "Steps that are recorded.",
+      any_job);
+  key("profiler.schedule.repeat", integer(c.profiler.schedule.repeat, {0, kMaxCount}), "1",
+      "Cycles. 0 repeats for ever.", any_job);
 
   key("cuda.matmul", choice(c.cuda.matmul, {"auto", "cublaslt", "portable"}), "auto",
       "auto is cuBLASLt, falling back to Temper's portable kernel. cublaslt makes any fallback an error.",

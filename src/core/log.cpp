@@ -14,6 +14,8 @@ namespace {
 
 constexpr std::string_view kEraseLine = "\r\033[K";
 
+int own_rank = 0;
+int rank_count = 1;
 std::mutex mutex;
 std::string status_line;  // what the terminal's last line shows now
 
@@ -31,16 +33,29 @@ void set_status_line(std::string text) {
   write(fmt::format("{}{}", kEraseLine, status_line));
 }
 
-}  // namespace
-
-void line(std::string_view text) {
+void print_line(std::string_view text) {
   const std::lock_guard lock(mutex);
   write(fmt::format("{}{}\n{}", status_line.empty() ? "" : kEraseLine, printable(text), status_line));
 }
 
+}  // namespace
+
+void line(std::string_view text) {
+  if (own_rank == 0) print_line(text);
+}
+
+void line_from_any_rank(std::string_view text) {
+  print_line(rank_count > 1 ? fmt::format("rank {}: {}", own_rank, text) : std::string(text));
+}
+
+void set_rank(int rank, int ranks) {
+  own_rank = rank;
+  rank_count = ranks;
+}
+
 bool is_terminal() {
   static const bool terminal = isatty(STDERR_FILENO) == 1 && environment("TERM").value_or("dumb") != "dumb";
-  return terminal;
+  return terminal && own_rank == 0;
 }
 
 ProgressBar::~ProgressBar() { set_status_line(""); }

@@ -15,14 +15,14 @@ int64_t saturating_product(int64_t a, int64_t b) { return a > kNoLimit / b ? kNo
 
 }  // namespace
 
-StepSchedule::StepSchedule(const Config& config, int64_t dataset_size)
-    : batch_(std::min(dataset_size, config.global_batch_size.value_or(
-                                        saturating_product(config.batch_size, config.gradient_accumulation_steps)))),
-      steps_per_epoch_(std::min(ceil_div(dataset_size, batch_), config.max_steps_per_epoch.value_or(kNoLimit))),
+StepSchedule::StepSchedule(const Config& config, const Dataset& dataset, int64_t /*max_seq_len*/, int data_ranks)
+    : batch_(std::min(dataset.size(), config.global_batch_size.value_or(saturating_product(
+                                          config.batch_size * data_ranks, config.gradient_accumulation_steps)))),
+      steps_per_epoch_(std::min(ceil_div(dataset.size(), batch_), config.max_steps_per_epoch.value_or(kNoLimit))),
       steps_(std::min(saturating_product(steps_per_epoch_, config.epochs), config.max_steps.value_or(kNoLimit))),
       shuffle_(config.dataset.shuffle),
       seed_(config.seed),
-      order_(dataset_size) {}
+      order_(dataset.size()) {}
 
 std::span<const int64_t> StepSchedule::examples(int64_t step) {
   if (epoch_of(step) != ordered_epoch_) {

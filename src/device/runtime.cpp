@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 
 #include "temper/core/error.hpp"
 #include "temper/core/numeric.hpp"
@@ -36,13 +37,13 @@ class HostRuntime : public Runtime {
  public:
   std::byte* allocate(int64_t bytes) override { return allocate_host(bytes); }
   void release(std::byte* memory) noexcept override { std::free(memory); }
-  std::byte* allocate_pinned(int64_t bytes) final { return allocate_host(bytes); }
-  void release_pinned(std::byte* memory) noexcept final { std::free(memory); }
+  std::byte* allocate_pinned(int64_t bytes) override { return allocate_host(bytes); }
+  void release_pinned(std::byte* memory) noexcept override { std::free(memory); }
 
   void copy_to_device(std::byte* to, const std::byte* from, int64_t bytes, Stream /*stream*/) final {
     upload(to, from, bytes);
   }
-  void copy_to_host(std::byte* to, const std::byte* from, int64_t bytes, Stream /*stream*/) final {
+  void copy_to_host(std::byte* to, const std::byte* from, int64_t bytes, Stream /*stream*/) override {
     download(to, from, bytes);
   }
   void upload(std::byte* to, const void* from, int64_t bytes) override {
@@ -60,11 +61,24 @@ class DryRuntime final : public HostRuntime {
  public:
   std::byte* allocate(int64_t /*bytes*/) override { return &nothing_; }
   void release(std::byte* /*memory*/) noexcept override {}
+
+  // Address space alone: a plan may ask for more than this machine has, and touches next to none of it.
+  std::byte* allocate_pinned(int64_t bytes) override {
+    const size_t size = std::max<int64_t>(bytes, 1);
+    void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED) throw RunError("out of address space: cannot map {}", format_bytes(bytes));
+    mapped_[memory] = size;
+    return static_cast<std::byte*>(memory);
+  }
+  void release_pinned(std::byte* memory) noexcept override { munmap(memory, mapped_.extract(memory).mapped()); }
+
+  void copy_to_host(std::byte* /*to*/, const std::byte* /*from*/, int64_t /*bytes*/, Stream /*stream*/) override {}
   void upload(std::byte* /*to*/, const void* /*from*/, int64_t /*bytes*/) override {}
   void download(void* to, const std::byte* /*from*/, int64_t bytes) override { std::memset(to, 0, bytes); }
 
  private:
   std::byte nothing_{};
+  std::map<void*, size_t> mapped_;
 };
 
 }  // namespace

@@ -15,12 +15,12 @@ Engine::Engine(Backend& backend, int64_t arena_bytes, const Config& config, cons
       dropout_(config.seed, RandomUse::dropout) {}
 
 void Engine::step(int64_t index, const Batch& batch, double learning_rate) {
-  const Range range("step", index);
   arena_.reset_peak();
   const Tensor sums = sums_.slice_rows(uncollected_++, 1);
   const std::vector<Pass> passes = feed_.send(batch, dropout_[index]);
   ops_.fill(sums, 0);
   for (const Pass& pass : passes) {
+    const Range range("pass", &pass - passes.data());
     model_.accumulate_gradients(pass, sums.slice_cols(0, 1), 1 / static_cast<float>(batch.target_count));
   }
   optimizer_.update(index, learning_rate, sums.slice_cols(1, 1));

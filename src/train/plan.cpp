@@ -75,7 +75,7 @@ Plan plan_without_data(const Config& config, ModelSpec model, const PlanTarget& 
 
 Plan plan_run(const Config& config, const ModelSpec& model, const PlanTarget& target, const Dataset& dataset,
               int64_t max_seq_len) {
-  StepSchedule schedule(config, dataset.size());
+  StepSchedule schedule(config, dataset, max_seq_len, 1);
   const int64_t fullest_step = most_in_a_step(schedule, [&](std::span<const int64_t> examples) {
     int64_t tokens = 0;
     for (const int64_t example : examples) tokens += dataset.length(example);

@@ -8,6 +8,9 @@
 #include "src/train/tied_weights.hpp"
 #include "temper/core/text.hpp"
 #include "temper/formats/hf_model.hpp"
+#include "temper/parallel/world.hpp"
+#include "temper/profiler/profiler.hpp"
+#include "temper/train/examples.hpp"
 #include "temper/train/metrics.hpp"
 #include "temper/train/plan.hpp"
 #include "temper/train/run_folder.hpp"
@@ -17,7 +20,7 @@ namespace temper {
 namespace {
 
 std::optional<Adapter> open_initial_adapter(const Config& config) {
-  if (config.method != Method::lora || config.lora.init_from.empty()) return std::nullopt;
+  if (config.method == Method::full || config.lora.init_from.empty()) return std::nullopt;
   return read_adapter(*open_repository(config.lora.init_from, RepositoryKind::model, "lora.init_from"));
 }
 
@@ -81,8 +84,11 @@ void run_steps(const Config& config, const Dataset& dataset, StepSchedule& sched
                const fs::path& folder) {
   Metrics metrics(folder / "metrics.jsonl", config, schedule.steps(), engine);
   for (int64_t step = 0; step < schedule.steps(); ++step) {
-    const Batch batch =
-        pack_batch(dataset, schedule.examples(step), plan.tokens_per_pass, engine.ops().traits().row_multiple);
+    const Range range("step", step);
+    const Batch batch = [&] {
+      const Range data("data");
+      return pack_batch(dataset, schedule.examples(step), plan.tokens_per_pass, engine.ops().traits().row_multiple);
+    }();
     const double rate = learning_rate(config, step, schedule.steps());
     engine.step(step, batch, rate);
     metrics.record(step, schedule.epoch_of(step), batch, rate);
@@ -94,6 +100,8 @@ void run_steps(const Config& config, const Dataset& dataset, StepSchedule& sched
 
 // What is quick to check comes before what is slow to fetch, and nothing is written until all input has been read.
 void train(const Config& config, const std::string& name) {
+  accept_profile_requests();
+  world::join(config);
   if (RunFolder::holds_finished(config)) {
     log::info("{} already holds this job, finished. Set overwrite=true to run it again", config.output_dir);
     return;
@@ -127,17 +135,22 @@ void train(const Config& config, const std::string& name) {
     spec.llama.tied_embeddings = false;
     plan = fitting_plan();
   }
+  if (weights) warn_of_untrained_tokens(config, base, *dataset, *weights);
   Engine engine(device.backend, plan.arena_bytes, config, spec, plan.data);
   fill_weights(engine, WeightSet::adapters, adapter ? &adapter->tensors : nullptr, config.seed);
   fill_weights(engine, WeightSet::base, weights ? &*weights : nullptr, config.seed);
 
-  StepSchedule schedule(config, dataset->size());
+  StepSchedule schedule(config, *dataset, sequence_limit(config, base.config), 1);
   announce_run(config, engine, schedule, plan);
   const RunFolder folder(config, name);
   log::info("output   {}", folder.path().string());
   FinalModel::check_room(folder.path(), engine);
 
-  run_steps(config, *dataset, schedule, plan, engine, folder.path());
+  {
+    const Profiler profiler(config, {name, folder.path(), device.backend, engine.arena(), device.dtype,
+                                     schedule.steps(), schedule.steps() * plan.data.step_passes});
+    run_steps(config, *dataset, schedule, plan, engine, folder.path());
+  }
   log::info("saved    {}", folder.publish([&](const fs::path& to) { result.write(to, engine); }).string());
 }
 

@@ -19,7 +19,7 @@ TEST_CASE("arena: a block is reused only when all above it are released") {
 
   CHECK(arena.live().total == 0);
   CHECK(arena.peak().total == 140);
-  CHECK(arena.peak().by_category == std::array<int64_t, 5>{0, 0, 0, 40, 100});
+  CHECK(arena.peak().by_category == std::array<int64_t, 6>{0, 0, 0, 40, 100, 0});
   CHECK(arena.high_water() == 768);
   CHECK_THROWS_AS(arena.allocate("huge", Category::temporaries, DType::u8, {1, 1025}), std::logic_error);
 }

@@ -41,6 +41,10 @@ Config schedule_config(int64_t epochs, int64_t batch_size, int64_t accumulation)
   return {.epochs = epochs, .batch_size = batch_size, .gradient_accumulation_steps = accumulation};
 }
 
+StepSchedule schedule_over(const Config& config, size_t examples) {
+  return {config, CountingDataset(std::vector(examples, 3)), 3, 1};
+}
+
 }  // namespace
 
 TEST_CASE("batch: labels shift by one, positions restart, and filler has no target") {
@@ -82,34 +86,34 @@ TEST_CASE("batch: a cut holds each example once, within its limits") {
 
 TEST_CASE("batch: steps follow the file, and the last of an epoch takes what is left") {
   Config config = schedule_config(2, 2, 2);
-  StepSchedule schedule(config, 10);
+  StepSchedule schedule = schedule_over(config, 10);
   CHECK(schedule.steps() == 6);
   CHECK(step_examples(schedule, 2) == Indices{8, 9});
   CHECK(step_examples(schedule, 3) == Indices{0, 1, 2, 3});
   CHECK(schedule.epoch_of(3) == 1);
 
   config.global_batch_size = 3;
-  CHECK(StepSchedule(config, 10).steps() == 8);
+  CHECK(schedule_over(config, 10).steps() == 8);
   config.max_steps_per_epoch = 3;
-  CHECK(StepSchedule(config, 10).steps() == 6);
+  CHECK(schedule_over(config, 10).steps() == 6);
   config.max_steps = 5;
-  CHECK(StepSchedule(config, 10).steps() == 5);
+  CHECK(schedule_over(config, 10).steps() == 5);
 }
 
 TEST_CASE("batch: the shuffled order is a function of seed and epoch alone") {
   Config config = schedule_config(2, 50, 1);
   config.dataset.shuffle = true;
-  StepSchedule whole(config, 50);
+  StepSchedule whole = schedule_over(config, 50);
   const Indices second = step_examples(whole, 1);
   const Indices first = step_examples(whole, 0);
   CHECK(first != second);
   CHECK(std::ranges::is_permutation(first, second));
 
   config.batch_size = 5;
-  StepSchedule by_fives(config, 50);
+  StepSchedule by_fives = schedule_over(config, 50);
   CHECK(step_examples(by_fives, 11) == Indices(second.begin() + 5, second.begin() + 10));
   config.seed = 1;
-  StepSchedule reseeded(config, 50);
+  StepSchedule reseeded = schedule_over(config, 50);
   CHECK(step_examples(reseeded, 11) != step_examples(by_fives, 11));
 }
 

@@ -49,7 +49,10 @@ class MachineWithoutFmt : public StandIns {
 
   // Builds nothing, and touches nothing of the real build's.
   ProgramResult make(std::vector<std::string> arguments) const {
-    arguments.insert(arguments.begin(), {"make", "CUDA=0", "BUILD=" + path("build"), "--eval=show:;@echo $(LDLIBS)"});
+    // The goal comes by a file and not by --eval, so that make is tested as users run it: with no flag at all.
+    write_file(path("show.mk"), "show:;@echo $(LDLIBS)\n");
+    arguments.insert(arguments.begin(),
+                     {"env", "MAKEFILES=" + path("show.mk"), "make", "CUDA=0", "BUILD=" + path("build")});
     return run(arguments);
   }
 };

@@ -12,13 +12,28 @@
 
 namespace temper {
 
-enum class Method : uint8_t { lora, full };
+enum class Method : uint8_t { lora, qlora, full };
 enum class DeviceChoice : uint8_t { automatic, cuda, cpu };
 enum class DTypeChoice : uint8_t { automatic, bf16, fp32 };
-enum class DatasetFormat : uint8_t { automatic, alpaca, text, tokens, synthetic };
+enum class DatasetFormat : uint8_t {
+  automatic,
+  alpaca,
+  messages,
+  sharegpt,
+  prompt_completion,
+  text,
+  tokens,
+  synthetic
+};
+enum class TokenDType : uint8_t { automatic, uint16, uint32 };
 enum class OptimizerName : uint8_t { adamw };
-enum class StateDType : uint8_t { fp32, bf16 };
+enum class StateDType : uint8_t { fp32, bf16, int8 };
+enum class GradientDType : uint8_t { fp32, bf16 };
 enum class ScheduleName : uint8_t { cosine, linear, constant };
+enum class Strategy : uint8_t { fsdp, ddp };
+enum class RecomputeChoice : uint8_t { automatic, none, selective, full };
+enum class Toggle : uint8_t { automatic, always, never };
+enum class ProfilerStep : uint8_t { optimizer_step, micro_batch };
 enum class MatmulPath : uint8_t { automatic, cublaslt, portable };
 enum class AttentionPath : uint8_t { automatic, cudnn, portable };
 
@@ -65,9 +80,17 @@ struct Config {
     std::string init_from;
   } lora;
 
+  struct Quantization {
+    bool double_quant{};
+  } quantization;
+
   struct Dataset {
     std::string path;
     DatasetFormat format{};
+    std::vector<std::string> columns;  // each "field=column"
+    std::string chat_template;
+    TokenDType token_dtype{};
+    bool packed{};
     bool shuffle{};
     bool train_on_input{};
     int64_t synthetic_rows{};
@@ -80,6 +103,7 @@ struct Config {
     double eps{};
     double weight_decay{};
     StateDType state_dtype{};
+    GradientDType gradient_dtype{};
   } optimizer;
 
   struct LrScheduler {
@@ -87,10 +111,41 @@ struct Config {
     int64_t warmup_steps{};
   } lr_scheduler;
 
+  struct Parallel {
+    Strategy strategy{};
+    int64_t replicas{};
+    int64_t tensor{};
+    Toggle keep_gathered{};
+    int64_t timeout_seconds{};
+  } parallel;
+
   struct Memory {
     std::optional<int64_t> tokens_per_pass;
+    RecomputeChoice recompute{};
+    bool offload_activations{};
+    bool offload_optimizer{};
     std::optional<ByteSize> limit;
   } memory;
+
+  struct Profiler {
+    bool enabled{};
+    bool cpu{};
+    bool cuda{};
+    std::string output_dir;
+    bool profile_memory{};
+    bool with_stack{};
+    bool record_shapes{};
+    bool with_flops{};
+    ProfilerStep step_on{};
+    std::optional<ByteSize> memory_limit;
+
+    struct Schedule {
+      int64_t wait{};
+      int64_t warmup{};
+      int64_t active{};
+      int64_t repeat{};
+    } schedule;
+  } profiler;
 
   struct Cuda {
     MatmulPath matmul{};

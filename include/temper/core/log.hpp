@@ -22,6 +22,11 @@ void warn(fmt::format_string<Args...> format, Args&&... args) {
   line("warning: " + fmt::format(format, std::forward<Args>(args)...));
 }
 
+// Only rank 0 prints, and on other ranks everything above is silent, but for what is said through this.
+// Among several ranks it puts "rank R: " first.
+void line_from_any_rank(std::string_view text);
+void set_rank(int rank, int ranks);
+
 bool is_terminal();
 
 // A progress bar that redraws itself on a terminal's last line, and prints nothing elsewhere.

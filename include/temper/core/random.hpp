@@ -17,10 +17,13 @@ class RandomKey {
   RandomKey(uint64_t seed, RandomUse use) : state_(RandomKey(mix(seed)).bits(static_cast<uint64_t>(use))) {}
 
   // 64 uniform bits: element `index` of the SplitMix64 sequence that starts at this key.
-  TEMPER_HOST_DEVICE uint64_t bits(uint64_t index) const { return mix(state_ + (index + 1) * 0x9e3779b97f4a7c15ULL); }
+  TEMPER_HOST_DEVICE uint64_t bits(uint64_t index) const { return mix(state_ + (index + 1) * kIncrement); }
 
   // An independent key for part `index` of whatever this key covers: a step, a tensor, an example.
   TEMPER_HOST_DEVICE RandomKey operator[](uint64_t index) const { return RandomKey(bits(index)); }
+
+  // The key whose bits(i) is this one's bits(i + count).
+  TEMPER_HOST_DEVICE RandomKey skipping(uint64_t count) const { return RandomKey(state_ + count * kIncrement); }
 
   // Uniform in [-1, 1), in steps of 2^-23. Exact in fp32, so devices agree to the bit.
   TEMPER_HOST_DEVICE float uniform(uint64_t index) const {
@@ -33,6 +36,8 @@ class RandomKey {
   }
 
  private:
+  static constexpr uint64_t kIncrement = 0x9e3779b97f4a7c15ULL;
+
   TEMPER_HOST_DEVICE explicit RandomKey(uint64_t state) : state_(state) {}
 
   TEMPER_HOST_DEVICE static uint64_t mix(uint64_t z) {

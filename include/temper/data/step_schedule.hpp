@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "temper/config/config.hpp"
+#include "temper/data/dataset.hpp"
 
 namespace temper {
 
@@ -12,10 +13,10 @@ namespace temper {
 // Steps and epochs count from 0 here, and from 1 wherever a user sees them.
 class StepSchedule {
  public:
-  StepSchedule(const Config& config, int64_t dataset_size);
+  StepSchedule(const Config& config, const Dataset& dataset, int64_t max_seq_len, int data_ranks);
 
   int64_t steps() const { return steps_; }
-  int64_t examples_per_step() const { return batch_; }
+  int64_t examples_per_step() const { return batch_; }  // or rows, with dataset.packed
   int64_t epoch_of(int64_t step) const { return step / steps_per_epoch_; }
 
   // Valid until the next call.

@@ -10,14 +10,35 @@
 
 namespace temper {
 
-enum class Category : uint8_t { parameters, gradients, optimizer_state, activations, temporaries };
+enum class Category : uint8_t { parameters, gradients, optimizer_state, activations, temporaries, communication };
 
-inline constexpr std::array<std::string_view, 5> kCategoryNames{"parameters", "gradients", "optimizer_state",
-                                                                "activations", "temporaries"};
+inline constexpr std::array<std::string_view, 6> kCategoryNames{"parameters",  "gradients",   "optimizer_state",
+                                                                "activations", "temporaries", "communication"};
 
 struct MemoryUse {
   int64_t total = 0;
   std::array<int64_t, kCategoryNames.size()> by_category{};
+};
+
+// What a tensor is called in a memory timeline. `name` must outlive the tensor.
+struct Label {
+  std::string_view name;
+  int layer = -1;  // for a block's activations
+};
+
+struct Allocation {
+  Label label;
+  Category category;
+  Tensor tensor;
+};
+
+// Hears of each tensor as it comes and goes. `id` tells it from every other live one.
+class ArenaListener {
+ public:
+  virtual ~ArenaListener() = default;
+
+  virtual void allocated(size_t id, const Allocation& allocation) = 0;
+  virtual void released(size_t id, const Allocation& allocation) noexcept = 0;
 };
 
 class Arena;
@@ -59,8 +80,14 @@ class Arena {
   // Whether TEMPER_ISOLATE_TENSORS is set, as it is in the simulator and under compute-sanitizer.
   static bool isolation_requested();
 
-  // Uninitialised. `name` must outlive the buffer.
-  Buffer allocate(std::string_view name, Category category, DType dtype, Shape shape);
+  // Uninitialised.
+  Buffer allocate(Label label, Category category, DType dtype, Shape shape);
+  Buffer allocate(std::string_view name, Category category, DType dtype, Shape shape) {
+    return allocate(Label{name}, category, dtype, shape);
+  }
+
+  // The listener first hears of every live tensor. It replaces any other; nullptr is none.
+  void listen(ArenaListener* listener);
 
   bool isolates() const { return isolate_; }
   int64_t capacity() const { return capacity_; }
@@ -73,16 +100,13 @@ class Arena {
   friend class Buffer;
 
   struct Block {
-    std::string_view name;
-    Category category;
-    std::byte* data;
-    int64_t bytes;
+    Allocation allocation;
     int64_t end;  // offset of the first byte after it
     bool live;
   };
 
   void release(size_t block) noexcept;
-  void count(const Block& block, int sign);
+  void count(const Allocation& allocation, int sign);
 
   Runtime& runtime_;
   int64_t capacity_;
@@ -92,6 +116,7 @@ class Arena {
   int64_t high_water_ = 0;
   MemoryUse live_;
   MemoryUse peak_;
+  ArenaListener* listener_ = nullptr;
 };
 
 }  // namespace temper

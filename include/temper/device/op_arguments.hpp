@@ -25,6 +25,7 @@ struct Heads {
   int query = 0;
   int key_value = 0;
   int dim = 0;
+  int window = 0;  // how many keys a query sees, its own included; 0 for all before it
 
   TEMPER_HOST_DEVICE int group() const { return query / key_value; }
   TEMPER_HOST_DEVICE int64_t query_width() const { return int64_t{query} * dim; }
@@ -53,8 +54,11 @@ struct Sequences {
 struct DropoutMask {
   RandomKey key;
   float rate = 0;
+  int64_t first_column = 0;  // of this rank's columns among the layer's; a multiple of 4
 
-  TEMPER_HOST_DEVICE RandomKey for_token(int32_t example, int32_t position) const { return key[example][position]; }
+  TEMPER_HOST_DEVICE RandomKey for_token(int32_t example, int32_t position) const {
+    return key[example][position].skipping(first_column / 4);
+  }
   // Column c is kept if for_token(...).bits16(c) >= threshold().
   TEMPER_HOST_DEVICE uint32_t threshold() const { return static_cast<uint32_t>(rate * 65536.0F); }
   TEMPER_HOST_DEVICE float scale() const { return 65536.0F / static_cast<float>(65536 - threshold()); }
@@ -110,13 +114,43 @@ struct AdamWUpdate {
   int64_t first_index;  // of element 0 among all trainable elements, so that noise ignores how they are grouped
 };
 
-// Flat, contiguous and of one length.
+inline constexpr int64_t kMomentBlock = 256;  // 8-bit moments that share a scale
+
+// Flat, contiguous and of one length, but for the scales. In every type, zero bytes are a moment of zero.
 struct AdamWState {
   Tensor weight;    // fp32 or bf16
   Tensor master;    // fp32; optional, for a bf16 weight
-  Tensor m;         // fp32 or bf16
+  Tensor m;         // fp32, bf16 or uint8
   Tensor v;         // as m
-  Tensor gradient;  // fp32
+  Tensor gradient;  // fp32 or bf16
+  Tensor scales;    // with uint8 moments: fp32 [ceil(length / kMomentBlock), 2], m's and v's for each block
+};
+
+inline constexpr int64_t kNf4Block = 64;         // weights that share a scale
+inline constexpr int64_t kNf4NestedBlock = 256;  // scales that share a nested scale
+
+// Where a rank's rectangle of a tensor lies among the blocks of the whole tensor, which was quantized as one.
+struct Nf4Placement {
+  int64_t first_block = 0;
+  int64_t run = 1;  // neighbouring blocks that it has of each `stride`
+  int64_t stride = 1;
+
+  TEMPER_HOST_DEVICE int64_t whole_block(int64_t own) const { return first_block + own / run * stride + own % run; }
+};
+
+// n values in bitsandbytes' NF4, in row-major order.
+struct Nf4Values {
+  ConstTensor codes;   // [ceil(n / 2)] uint8, the first of a pair in the high nibble
+  ConstTensor scales;  // [ceil(n / kNf4Block)]: each block's absmax in fp32, or with `nested` its code in uint8
+  ConstTensor nested;  // fp32: the whole tensor's nested scales, then its offset. Not given without double quantization
+  Nf4Placement placement;
+};
+
+// The weights of Qwen3's norms over each query and key head, [heads.dim] each, or their gradients.
+template <class View>
+struct HeadNormWeights {
+  View query;
+  View key;
 };
 
 struct AttentionGradients {

@@ -31,6 +31,15 @@ class Ops {
   // y = x, rounded to nearest even.  y is fp32 or bf16; x is fp32, bf16 or fp16. Either may be strided.
   void convert(Tensor y, ConstTensor x);
 
+  // y += x.  Each is fp32 or bf16.
+  void add(Tensor y, ConstTensor x);
+
+  // y[n] += bias.  y [N, C], bias [C].
+  void add_bias(Tensor y, ConstTensor bias);
+
+  // total += Σ over N of x, in a fixed order.  total [C] fp32;  x [N, C]
+  void add_column_sums(Tensor total, ConstTensor x);
+
   // c = scale · op(a) · op(b), plus the old c with `accumulate`.  op transposes if asked.
   //   c [M, N] is fp32 or as a;  op(a) [M, K];  op(b) [K, N] as a;  K > 0. All may be strided.
   // fp32 inputs are multiplied in full precision, never as TF32.
@@ -53,6 +62,14 @@ class Ops {
   //   dweight [C] fp32; leave it out for a frozen norm.
   void rmsnorm_backward(Tensor dx, Tensor dweight, ConstTensor dy, ConstTensor x, ConstTensor rstd, ConstTensor weight);
 
+  // raw = the query and key columns of qkv; then, in place, each of those heads gets an RMSNorm of its own.
+  //   qkv [N, qkv_width];  raw [N, query_width + key_width]
+  void head_norm(Tensor qkv, Tensor raw, const HeadNormWeights<ConstTensor>& weights, Heads heads, float eps);
+
+  // In place, the query and key columns of dqkv become the gradient of raw. Adds to dweights (fp32), if given.
+  void head_norm_backward(Tensor dqkv, const HeadNormWeights<Tensor>& dweights, ConstTensor raw,
+                          const HeadNormWeights<ConstTensor>& weights, Heads heads, float eps);
+
   // Rotates each query and key head in place: with D = heads.dim, (a, b) = elements (i, i + D/2) becomes
   // (a·cos - b·sin, b·cos + a·sin), where cos = angles[positions[n], i] and sin = angles[positions[n], i + D/2].
   //   qkv [N, qkv_width];  positions [N] int32;  angles [P, D] fp32
@@ -61,8 +78,9 @@ class Ops {
   // dqkv = [d.q rotated back, d.k rotated back, d.v].
   void rope_backward(Tensor dqkv, const AttentionGradients& d, ConstTensor positions, ConstTensor angles, Heads heads);
 
-  // For each head, with s = q · kᵀ / sqrt(D) over the keys of the same example up to the query's own:
-  // lse = log Σ exp(s);  out = exp(s - lse) · v.  Filler rows of out and lse become zero; those of qkv are finite.
+  // For each head, with s = q · kᵀ / sqrt(D) over the keys of the same example up to the query's own, or the last
+  // heads.window of those:  lse = log Σ exp(s);  out = exp(s - lse) · v.
+  // Filler rows of out and lse become zero; those of qkv are finite.
   //   out [N, query_width];  lse [N, heads.query] fp32;  qkv [N, qkv_width];  N is a multiple of row_multiple
   void attention(Tensor out, Tensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads);
 
@@ -87,13 +105,26 @@ class Ops {
   void cross_entropy(Tensor losses, Tensor logits, ConstTensor targets, float gradient_scale);
 
   // total += Σ x, or Σ x². Summed as a tree, so that the error stays near 1e-6 at any length.
-  //   total [1] fp32;  x fp32
+  //   total [1] fp32;  x fp32 or bf16
   void add_sum(Tensor total, ConstTensor x, Summand summand);
 
   // update.apply() on each element, with the gradient times update.gradient_scale(squared_norm); then gradient = 0.
-  // With a master, that is updated and the weight is its nearest bf16. Any other bf16 is rounded stochastically.
+  // With a master, that is updated and the weight is its nearest bf16. Any other bf16, and 8-bit moments, are rounded
+  // stochastically.
   // If squared_norm ([1] fp32) is not finite, only the gradient changes.
   void adamw(const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update);
+
+  // Each block of kNf4Block values gets its absmax, and each value the nearest NF4 code, as in bitsandbytes.
+  // A tensor may be given in pieces of whole blocks.
+  //   codes [ceil(n / 2)] uint8;  absmax [ceil(n / kNf4Block)] fp32;  x [n]
+  void nf4_quantize(Tensor codes, Tensor absmax, ConstTensor x);
+
+  // bitsandbytes' double quantization of a whole tensor's absmax, into the form that Nf4Values describes.
+  //   scales [B] uint8;  nested [ceil(B / kNf4NestedBlock) + 1] fp32;  absmax [B] fp32
+  void nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax);
+
+  // y = code · absmax in fp32, rounded once. The same bits on every back end.
+  void nf4_dequantize(Tensor y, const Nf4Values& x);
 
  private:
   // Runs `launch(kernels)` in the op's range. Each operand counts as moved once, unless `bytes` says otherwise.

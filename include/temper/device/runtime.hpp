@@ -7,7 +7,7 @@
 namespace temper {
 
 // Queues of device work. Each runs in order; only events order one against another. Ops run on `compute`.
-enum class Stream : uint8_t { compute, copy };
+enum class Stream : uint8_t { compute, copy, communication };
 
 // A point in a stream. Waiting for one that was never recorded returns at once.
 class Event {
@@ -15,8 +15,8 @@ class Event {
   virtual ~Event() = default;
 
   virtual void record(Stream stream) = 0;
-  virtual void make_wait(
-      Stream stream) = 0;   // the stream's later work waits for the latest record(); the host does not
+  // The stream's later work waits for the latest record(); the host does not.
+  virtual void make_wait(Stream stream) = 0;
   virtual void wait() = 0;  // the host waits for it
 };
 
@@ -44,6 +44,12 @@ class Runtime {
 
   virtual std::unique_ptr<Event> create_event() = 0;
   virtual void synchronize() = 0;  // the host waits for every stream
+
+  int64_t pinned_bytes() const { return pinned_bytes_; }  // held by PinnedMemory objects now
+
+ private:
+  friend class PinnedMemory;
+  int64_t pinned_bytes_ = 0;
 };
 
 // Ordinary memory, where every call is done when it returns.
@@ -55,16 +61,23 @@ std::unique_ptr<Runtime> make_dry_runtime();
 // Pinned host memory, released after all queued work.
 class PinnedMemory {
  public:
-  PinnedMemory(Runtime& runtime, int64_t bytes) : runtime_(runtime), data_(runtime.allocate_pinned(bytes)) {}
+  PinnedMemory(Runtime& runtime, int64_t bytes)
+      : runtime_(runtime), data_(runtime.allocate_pinned(bytes)), bytes_(bytes) {
+    runtime_.pinned_bytes_ += bytes_;
+  }
   PinnedMemory(const PinnedMemory&) = delete;
   PinnedMemory& operator=(const PinnedMemory&) = delete;
-  ~PinnedMemory() { runtime_.release_pinned(data_); }
+  ~PinnedMemory() {
+    runtime_.release_pinned(data_);
+    runtime_.pinned_bytes_ -= bytes_;
+  }
 
   std::byte* data() const { return data_; }
 
  private:
   Runtime& runtime_;
   std::byte* data_;
+  int64_t bytes_;
 };
 
 }  // namespace temper

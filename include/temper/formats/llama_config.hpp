@@ -21,19 +21,32 @@ struct RopeConfig {
   int64_t original_max_positions = 0;  // llama3
 };
 
+enum class Family : uint8_t { llama, mistral, qwen2, qwen3 };
+
+// How the checkpoint holds its layers' matrices.
+enum class StoredAs : uint8_t { floats, nf4, nf4_double_quant };
+
 // What config.json says of a model.
 struct LlamaConfig {
   int layers = 0;
   int64_t hidden = 0;
   int64_t intermediate = 0;
-  Heads heads;
+  Heads heads;  // with no window
   int64_t vocabulary = 0;
   int64_t max_positions = 0;
   double norm_eps = 1e-6;
   bool tied_embeddings = false;
   RopeConfig rope;
   std::vector<int32_t> eos_ids;
+  Family family = Family::llama;
+  bool qkv_bias = false;
+  bool output_bias = false;  // on o_proj
+  bool mlp_bias = false;
+  bool head_norms = false;   // q_norm and k_norm
+  std::vector<int> windows;  // each layer's Heads::window; empty if none slides
+  StoredAs stored_as = StoredAs::floats;
 
+  int window_of(int layer) const { return windows.empty() ? 0 : windows[layer]; }
   int64_t parameter_count() const;
 };
 

@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "temper/config/config.hpp"
-#include "temper/data/dataset.hpp"
 #include "temper/device/backend.hpp"
 #include "temper/formats/llama_config.hpp"
 #include "temper/formats/repository.hpp"
@@ -22,9 +21,6 @@ BaseModel open_base_model(const Config& config);
 
 int thread_count(const Config& config);
 int64_t sequence_limit(const Config& config, const LlamaConfig& model);
-
-// Reads and tokenizes the data set, and says how many rows were cut or dropped.
-std::unique_ptr<Dataset> load_examples(const Config& config, const BaseModel& model);
 
 struct Device {
   Backend backend;

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <string>
+
+#include "temper/config/config.hpp"
+#include "temper/device/backend.hpp"
+#include "temper/device/communicator.hpp"
+
+namespace temper {
+
+// Rank = (replica · shards + shard) · tensor + place in the tensor group. So the ranks that talk most are neighbours.
+struct MeshShape {
+  int replicas = 1;
+  int shards = 1;
+  int tensor = 1;
+
+  int data_ranks() const { return replicas * shards; }
+  int ranks() const { return data_ranks() * tensor; }
+};
+
+// A rank count that the parallel keys do not divide is an InputError.
+MeshShape mesh_shape(const Config& config, int ranks);
+
+// This rank's groups. A default one is a single rank's.
+struct Mesh {
+  Communicator replicas;  // hold the same values
+  Communicator shards;    // each hold a part of every flat buffer
+  Communicator tensor;    // each hold a part of every layer's matrices, and see the same tokens
+  Communicator all;
+
+  MeshShape shape() const { return {replicas.size(), shards.size(), tensor.size()}; }
+  int data_rank() const { return replicas.rank() * shards.size() + shards.rank(); }
+};
+
+// What `rank` would have, with collectives that move nothing.
+Mesh dry_mesh(MeshShape shape, int rank);
+
+// The world's ranks, over NCCL on GPUs and MPI on CPUs. `backend` must outlive it.
+Mesh connect_mesh(MeshShape shape, Backend& backend);
+
+}  // namespace temper

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "temper/config/config.hpp"
+#include "temper/device/arena.hpp"
+#include "temper/device/backend.hpp"
+
+namespace temper {
+
+struct ProfiledRun {
+  std::string name;
+  fs::path output_dir;  // the run's
+  Backend& backend;
+  Arena& arena;
+  DType dtype = DType::f32;
+  int64_t steps = 0;   // optimizer steps, all that the run will take
+  int64_t passes = 0;  // in all of them
+  int rank = 0;
+  int ranks = 1;
+};
+
+// From now on SIGUSR1 asks for one profiled window, and no longer ends the process.
+void accept_profile_requests();
+
+// While it lives, follows its thread's ranges, and records and exports the windows that the config or a signal asks
+// for. Each optimizer step is a range named "step", and each pass in it one named "pass".
+// Nothing that goes wrong here ends the run, and no rank waits for another.
+class Profiler {
+ public:
+  Profiler(const Config& config, const ProfiledRun& run);
+  Profiler(const Profiler&) = delete;
+  Profiler& operator=(const Profiler&) = delete;
+  ~Profiler();  // exports a window that the run ended in
+
+ private:
+  class Session;
+  std::unique_ptr<Session> session_;
+};
+
+}  // namespace temper
