@@ -14,6 +14,7 @@ namespace temper {
 struct AddedToken {
   std::string content;
   int32_t id = 0;
+  bool special = false;      // a mark for the model, not text
   bool normalized = false;   // found in the normalized text, not the user's
   bool lstrip = false;       // takes the spaces before it
   bool rstrip = false;       // takes the spaces after it

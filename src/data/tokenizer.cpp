@@ -70,7 +70,8 @@ struct Tokenizer::Pipeline {
   bool byte_level;
   AddedTokenFinder raw_tokens;
   AddedTokenFinder normalized_tokens;
-  std::map<int32_t, std::string> added_text;
+  std::map<int32_t, AddedToken> added;
+  std::map<std::string, std::string> special_tokens;
   std::optional<int32_t> eos_id;
 
   explicit Pipeline(TokenizerFiles files)
@@ -79,20 +80,21 @@ struct Tokenizer::Pipeline {
         pre_tokenizer(make_pre_tokenizer(files.pipeline()["pre_tokenizer"])),
         surround(read_post_processor(files.pipeline()["post_processor"])),
         byte_level(is_byte_level(files.pipeline()["pre_tokenizer"])),
+        special_tokens(files.special_tokens()),
         eos_id(files.model_eos_id()) {
-    const std::optional<std::string> eos_token = files.eos_token();
+    const auto eos_token = special_tokens.find("eos_token");
     // As in transformers, the ids that the files give to added tokens only set their order.
     int32_t next_id = bpe.size();
     for (AddedToken& token : files.added_tokens()) {
       token.id = bpe.find(token.content).value_or(next_id);
       next_id = std::max(next_id, token.id + 1);
       add(token);
-      if (token.content == eos_token) eos_id = token.id;
+      if (eos_token != special_tokens.end() && token.content == eos_token->second) eos_id = token.id;
     }
   }
 
   void add(const AddedToken& token) {
-    added_text[token.id] = token.content;
+    added[token.id] = token;
     if (!token.normalized) {
       raw_tokens.add(token, token.content);
     } else if (const Pieces pattern = run_stages(normalizer, {token.content, own_origins(token.content)});
@@ -137,7 +139,7 @@ std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tok
 }
 
 std::string Tokenizer::token_text(int32_t id) const {
-  if (const auto added = pipeline_->added_text.find(id); added != pipeline_->added_text.end()) return added->second;
+  if (const auto added = pipeline_->added.find(id); added != pipeline_->added.end()) return added->second.content;
   if (const std::optional<char> byte = pipeline_->bpe.fallback_byte(id)) return {*byte};
   std::string text(pipeline_->bpe.token(id));
   if (text.empty()) return fmt::format("<id {}>", id);
@@ -147,5 +149,12 @@ std::string Tokenizer::token_text(int32_t id) const {
 }
 
 std::optional<int32_t> Tokenizer::eos_id() const { return pipeline_->eos_id; }
+
+bool Tokenizer::is_special(int32_t id) const {
+  const auto added = pipeline_->added.find(id);
+  return added != pipeline_->added.end() && added->second.special;
+}
+
+const std::map<std::string, std::string>& Tokenizer::special_tokens() const { return pipeline_->special_tokens; }
 
 }  // namespace temper

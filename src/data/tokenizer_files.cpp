@@ -34,8 +34,9 @@ constexpr std::string_view kTokenizerClasses = R"json({
 
 // A string, or an object with flags.
 AddedToken read_added_token(const JsonField& entry, bool special) {
-  if (entry.json().is_string()) return {.content = entry.text()};
+  if (entry.json().is_string()) return {.content = entry.text(), .special = special};
   return {.content = entry["content"].text(),
+          .special = special || entry["special"].flag(false),
           .normalized = entry["normalized"].flag(!entry["special"].flag(special)),
           .lstrip = entry["lstrip"].flag(false),
           .rstrip = entry["rstrip"].flag(false),
@@ -144,26 +145,32 @@ std::vector<AddedToken> TokenizerFiles::added_tokens() const {
     for (const JsonField& entry : pipeline()["added_tokens"].items()) add(entry, false);
   }
   for (const JsonField& entry : in_id_order(in_config)) add(entry, false);
-  for (const char* key : {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
-    if (const JsonField entry = special(key)) add(entry, true);
-  }
-  for (const std::string& key : config_.root().names()) {
-    if (key.ends_with("_token") && special(key).json().is_string()) add(special(key), true);  // image_token, say
-  }
+  for (const auto& [key, entry] : named_special()) add(entry, true);
   for (const char* key : {"extra_special_tokens", "additional_special_tokens"}) {
-    const JsonField extra = special(key);
-    if (extra.json().is_object()) {
-      for (const std::string& name : extra.names()) add(extra[name], true);
-    } else {
-      for (const JsonField& entry : extra.items()) add(entry, true);
-    }
+    if (special(key).json().is_object()) continue;
+    for (const JsonField& entry : special(key).items()) add(entry, true);
   }
   return tokens;
 }
 
-std::optional<std::string> TokenizerFiles::eos_token() const {
-  const JsonField entry = special("eos_token");
-  return entry ? std::optional(read_added_token(entry, true).content) : std::nullopt;
+std::vector<std::pair<std::string, JsonField>> TokenizerFiles::named_special() const {
+  std::vector<std::pair<std::string, JsonField>> named;
+  for (const char* key : {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
+    if (const JsonField entry = special(key)) named.emplace_back(key, entry);
+  }
+  for (const std::string& key : config_.root().names()) {
+    if (key.ends_with("_token") && special(key).json().is_string()) named.emplace_back(key, special(key));
+  }
+  if (const JsonField extra = special("extra_special_tokens"); extra.json().is_object()) {
+    for (const std::string& key : extra.names()) named.emplace_back(key, extra[key]);
+  }
+  return named;
+}
+
+std::map<std::string, std::string> TokenizerFiles::special_tokens() const {
+  std::map<std::string, std::string> tokens;
+  for (const auto& [key, entry] : named_special()) tokens[key] = read_added_token(entry, true).content;
+  return tokens;
 }
 
 std::optional<int32_t> TokenizerFiles::model_eos_id() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -24,7 +25,8 @@ class TokenizerFiles {
   // In the order in which those outside the vocabulary get their ids, which are not yet set.
   std::vector<AddedToken> added_tokens() const;
 
-  std::optional<std::string> eos_token() const;
+  // The named ones, from bos_token and the like to their text.
+  std::map<std::string, std::string> special_tokens() const;
   // What config.json says, if it names just one.
   std::optional<int32_t> model_eos_id() const;
 
@@ -39,6 +41,7 @@ class TokenizerFiles {
   static JsonFile read(Repository& model, const std::string& file);
   void apply_class();
   JsonField special(const std::string& key) const;
+  std::vector<std::pair<std::string, JsonField>> named_special() const;
 
   BpeTables tables_;
   JsonFile tokenizer_;

@@ -208,6 +208,21 @@ TEST_CASE("tokenizer: post-processors and EOS") {
   CHECK(load_tokenizer(folder.path()).eos_id() == 1);
 }
 
+TEST_CASE("tokenizer: special tokens") {
+  const Tokenizer tokenizer =
+      TinyTokenizer{
+          {},
+          R"({"added_tokens": [{"id": 1, "content": "<s>", "special": true}, {"id": 400, "content": "<think>"}]})",
+          R"({"eos_token": {"content": "</s>"}, "pad_token": null, "image_token": "<img>", "add_bos_token": true})"}
+          .load();
+  CHECK(tokenizer.special_tokens() ==
+        std::map<std::string, std::string>{{"eos_token", "</s>"}, {"image_token", "<img>"}});
+  std::string special;
+  for (const Token& token : tokenizer.encode("<s><think>a<img></s>", false))
+    special += tokenizer.is_special(token.id) ? 'y' : 'n';
+  CHECK(special == "ynnyy");
+}
+
 TEST_CASE("tokenizer: offsets are bytes of the user's text") {
   CHECK(spell_offsets(TinyTokenizer{{"▁ a"}, kOldLlamaPatch}.load(), "b aé</s>") ==
         "[0,0)[0,1)[0,1)[1,3)[3,4)[4,5)[5,9)");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -33,6 +34,12 @@ class Tokenizer {
   std::string token_text(int32_t id) const;
 
   std::optional<int32_t> eos_id() const;
+
+  // Whether it is an added token marked special, such as <|im_end|>.
+  bool is_special(int32_t id) const;
+
+  // The text of bos_token, eos_token, pad_token and the like, as chat templates get them. Unset ones are left out.
+  const std::map<std::string, std::string>& special_tokens() const;
 
  private:
   struct Pipeline;
