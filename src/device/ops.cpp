@@ -26,6 +26,11 @@ class Operands {
     expect(name, t, t.dtype() == DType::bf16 ? DType::bf16 : DType::f32, t.shape(), layout);
   }
 
+  // For ops that read a tensor as flat, whatever its shape.
+  void expect_count(std::string_view name, ConstTensor t, DType dtype, int64_t count) const {
+    expect(name, t, dtype, t.elements() == count ? t.shape() : Shape{1, count});
+  }
+
   void expect_qkv(ConstTensor qkv, Heads heads) const {
     require(heads.key_value > 0 && heads.query % heads.key_value == 0 && heads.dim > 0 && heads.dim % 2 == 0,
             "{}: {} query and {} key heads of size {}", op_, heads.query, heads.key_value, heads.dim);
@@ -39,6 +44,14 @@ class Operands {
     expect("dv", d.v, qkv.dtype(), {qkv.rows(), heads.key_width()});
   }
 
+  void expect_head_norm(ConstTensor qkv, ConstTensor raw, const HeadNormWeights<ConstTensor>& weights,
+                        Heads heads) const {
+    expect_qkv(qkv, heads);
+    expect("raw", raw, qkv.dtype(), {qkv.rows(), heads.query_width() + heads.key_width()});
+    expect("the query's weight", weights.query, qkv.dtype(), {1, heads.dim});
+    expect_like("the key's weight", weights.key, weights.query);
+  }
+
   void expect_rope(ConstTensor qkv, ConstTensor positions, ConstTensor angles, Heads heads) const {
     expect_qkv(qkv, heads);
     expect("positions", positions, DType::i32, {1, qkv.rows()});
@@ -48,6 +61,7 @@ class Operands {
   void expect_attention(ConstTensor out, ConstTensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads,
                         int64_t row_multiple) const {
     expect_qkv(qkv, heads);
+    require(heads.window >= 0, "{}: a window of {}", op_, heads.window);
     expect("out", out, qkv.dtype(), {qkv.rows(), heads.query_width()});
     expect("lse", lse, DType::f32, {qkv.rows(), heads.query});
     expect("starts", sequences.starts, DType::i32, {1, sequences.count() + 1});
@@ -70,10 +84,14 @@ class Operands {
 double per_element(ConstTensor t, double flops) { return static_cast<double>(t.elements()) * flops; }
 double moved(ConstTensor t, double times = 1) { return static_cast<double>(t.bytes()) * times; }
 
-// q · kᵀ and p · v, over the causal half only.
+// q · kᵀ and p · v, over only the keys that each query sees.
 double attention_flops(const Sequences& sequences, Heads heads) {
   double pairs = 0;
-  for (int i = 0; i < sequences.count(); ++i) pairs += 0.5 * sequences.length(i) * (sequences.length(i) + 1.0);
+  for (int i = 0; i < sequences.count(); ++i) {
+    const int length = sequences.length(i);
+    const double reach = heads.window > 0 ? std::min(heads.window, length) : length;
+    pairs += 0.5 * reach * (reach + 1) + (length - reach) * reach;
+  }
   return 4 * pairs * static_cast<double>(heads.query_width());
 }
 
@@ -108,6 +126,29 @@ void Ops::convert(Tensor y, ConstTensor x) {
   check.expect_float("y", y, Layout::strided);
   check.expect("x", x, size_of(x.dtype()) == 2 ? x.dtype() : DType::f32, y.shape(), Layout::strided);
   run("convert", {y, x}, {}, [&](Kernels& k) { k.convert(y, x); });
+}
+
+void Ops::add(Tensor y, ConstTensor x) {
+  const Operands check("add");
+  check.expect_float("y", y);
+  check.expect_float("x", x);
+  check.expect("x", x, x.dtype(), y.shape());
+  run("add", {y, x}, {per_element(y, 1), moved(y, 2) + moved(x)}, [&](Kernels& k) { k.add(y, x); });
+}
+
+void Ops::add_bias(Tensor y, ConstTensor bias) {
+  const Operands check("add_bias");
+  check.expect_float("y", y);
+  check.expect("bias", bias, y.dtype(), {1, y.cols()});
+  run("add_bias", {y, bias}, {per_element(y, 1), moved(y, 2) + moved(bias)}, [&](Kernels& k) { k.add_bias(y, bias); });
+}
+
+void Ops::add_column_sums(Tensor total, ConstTensor x) {
+  const Operands check("add_column_sums");
+  check.expect_float("x", x);
+  check.expect("total", total, DType::f32, {1, x.cols()});
+  run("add_column_sums", {x, total}, {per_element(x, 1), moved(x) + moved(total, 2)},
+      [&](Kernels& k) { k.add_column_sums(total, x, workspace_); });
 }
 
 void Ops::matmul(Tensor c, ConstTensor a, ConstTensor b, const MatmulOptions& options) {
@@ -166,6 +207,26 @@ void Ops::rmsnorm_backward(Tensor dx, Tensor dweight, ConstTensor dy, ConstTenso
   const Cost cost{per_element(x, dweight ? 10 : 8), moved(x, 4) + moved(rstd) + moved(weight) + moved(dweight, 2)};
   run("rmsnorm_backward", {dx, dy, x, weight}, cost,
       [&](Kernels& k) { k.rmsnorm_backward(dx, dweight, dy, x, rstd, weight, workspace_); });
+}
+
+void Ops::head_norm(Tensor qkv, Tensor raw, const HeadNormWeights<ConstTensor>& weights, Heads heads, float eps) {
+  Operands("head_norm").expect_head_norm(qkv, raw, weights, heads);
+  run("head_norm", {qkv, raw}, {per_element(raw, 4), moved(raw, 3) + moved(weights.query, 2)},
+      [&](Kernels& k) { k.head_norm(qkv, raw, weights, heads, eps); });
+}
+
+void Ops::head_norm_backward(Tensor dqkv, const HeadNormWeights<Tensor>& dweights, ConstTensor raw,
+                             const HeadNormWeights<ConstTensor>& weights, Heads heads, float eps) {
+  const Operands check("head_norm_backward");
+  check.expect_head_norm(dqkv, raw, weights, heads);
+  if (dweights.query || dweights.key) {
+    check.expect("the query's dweight", dweights.query, DType::f32, {1, heads.dim});
+    check.expect_like("the key's dweight", dweights.key, dweights.query);
+  }
+  const Cost cost{per_element(raw, dweights.query ? 9 : 7),
+                  moved(raw, 3) + moved(weights.query, 2) + moved(dweights.query, 4)};
+  run("head_norm_backward", {dqkv, raw}, cost,
+      [&](Kernels& k) { k.head_norm_backward(dqkv, dweights, raw, weights, heads, eps, workspace_); });
 }
 
 void Ops::rope(Tensor qkv, ConstTensor positions, ConstTensor angles, Heads heads) {
@@ -229,6 +290,7 @@ void Ops::dropout(Tensor y, ConstTensor x, ConstTensor examples, ConstTensor pos
   check.expect("examples", examples, DType::i32, {1, x.rows()});
   check.expect_like("positions", positions, examples);
   require(mask.rate >= 0 && mask.rate < 1, "dropout: a rate of {}", mask.rate);
+  require(mask.first_column >= 0 && mask.first_column % 4 == 0, "dropout: a first column of {}", mask.first_column);
   run("dropout", {y, x}, {per_element(x, accumulate ? 2 : 1), moved(x, accumulate ? 3 : 2)},
       [&](Kernels& k) { k.dropout(y, x, examples, positions, mask, accumulate); });
 }
@@ -245,7 +307,7 @@ void Ops::cross_entropy(Tensor losses, Tensor logits, ConstTensor targets, float
 void Ops::add_sum(Tensor total, ConstTensor x, Summand summand) {
   const Operands check("add_sum");
   check.expect("total", total, DType::f32, {1, 1});
-  check.expect("x", x, DType::f32, x.shape());
+  check.expect_float("x", x);
   run("add_sum", {x}, {per_element(x, summand == Summand::square ? 2 : 1)},
       [&](Kernels& k) { k.add_sum(total, x, summand, workspace_); });
 }
@@ -253,18 +315,59 @@ void Ops::add_sum(Tensor total, ConstTensor x, Summand summand) {
 void Ops::adamw(const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update) {
   const Operands check("adamw");
   const Shape shape{1, state.weight.elements()};
-  check.expect("gradient", state.gradient, DType::f32, shape);
+  check.expect_float("gradient", state.gradient);
+  check.expect("gradient", state.gradient, state.gradient.dtype(), shape);
   check.expect("weight", state.weight, state.master || state.weight.dtype() == DType::bf16 ? DType::bf16 : DType::f32,
                shape);
-  if (state.master) check.expect_like("master", state.master, state.gradient);
-  check.expect_float("m", state.m);
+  if (state.master) check.expect("master", state.master, DType::f32, shape);
+  if (state.m.dtype() == DType::u8) {
+    check.expect_count("scales", state.scales, DType::f32, 2 * ceil_div(shape.cols, kMomentBlock));
+  } else {
+    check.expect_float("m", state.m);
+    require(!state.scales, "adamw: {} moments have no scales", name_of(state.m.dtype()));
+  }
   check.expect("m", state.m, state.m.dtype(), shape);
   check.expect_like("v", state.v, state.m);
   check.expect("squared_norm", squared_norm, DType::f32, {1, 1});
-  const double bytes =
-      moved(state.weight, state.master ? 1 : 2) + moved(state.master, 2) + moved(state.m, 4) + moved(state.gradient, 2);
+  const double bytes = moved(state.weight, state.master ? 1 : 2) + moved(state.master, 2) + moved(state.m, 4) +
+                       moved(state.scales, 2) + moved(state.gradient, 2);
   run("adamw", {state.weight, state.m, state.v, state.gradient}, {per_element(state.weight, 15), bytes},
       [&](Kernels& k) { k.adamw(state, squared_norm, update); });
+}
+
+// The NF4 ops count no FLOPs: they are the price of the format, and no part of the model's work.
+void Ops::nf4_quantize(Tensor codes, Tensor absmax, ConstTensor x) {
+  const Operands check("nf4_quantize");
+  check.expect_float("x", x);
+  check.expect_count("codes", codes, DType::u8, ceil_div(x.elements(), 2));
+  check.expect_count("absmax", absmax, DType::f32, ceil_div(x.elements(), kNf4Block));
+  run("nf4_quantize", {codes, absmax, x}, {}, [&](Kernels& k) { k.nf4_quantize(codes, absmax, x); });
+}
+
+void Ops::nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax) {
+  const Operands check("nf4_nest_scales");
+  check.expect("absmax", absmax, DType::f32, absmax.shape());
+  check.expect_count("scales", scales, DType::u8, absmax.elements());
+  check.expect_count("nested", nested, DType::f32, ceil_div(absmax.elements(), kNf4NestedBlock) + 1);
+  run("nf4_nest_scales", {scales, nested, absmax}, {0, moved(scales) + moved(nested) + moved(absmax, 2)},
+      [&](Kernels& k) { k.nf4_nest_scales(scales, nested, absmax, workspace_); });
+}
+
+void Ops::nf4_dequantize(Tensor y, const Nf4Values& x) {
+  const Operands check("nf4_dequantize");
+  const int64_t blocks = ceil_div(y.elements(), kNf4Block);
+  check.expect_float("y", y);
+  check.expect_count("codes", x.codes, DType::u8, ceil_div(y.elements(), 2));
+  check.expect_count("scales", x.scales, x.nested ? DType::u8 : DType::f32, blocks);
+  if (x.nested) {
+    const Nf4Placement& at = x.placement;
+    check.expect("nested", x.nested, DType::f32, x.nested.shape());
+    require(at.first_block >= 0 && at.run > 0 && at.stride >= at.run &&
+                at.whole_block(blocks - 1) < (x.nested.elements() - 1) * kNf4NestedBlock,
+            "nf4_dequantize: {} blocks from block {}, in runs of {} of each {}, do not lie within {} nested scales",
+            blocks, at.first_block, at.run, at.stride, x.nested.elements() - 1);
+  }
+  run("nf4_dequantize", {y, x.codes, x.scales}, {}, [&](Kernels& k) { k.nf4_dequantize(y, x); });
 }
 
 }  // namespace temper
