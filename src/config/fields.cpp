@@ -8,6 +8,7 @@
 #include <charconv>
 #include <cmath>
 #include <limits>
+#include <set>
 
 #include "temper/core/text.hpp"
 
@@ -63,6 +64,12 @@ std::string_view expected_reals(RealRange range) {
 
 Value integer_value(int64_t number) { return {Kind::integer, std::to_string(number)}; }
 Value real_value(double number) { return {Kind::real, fmt::format("{}", number)}; }
+
+Value list_value(const std::vector<std::string>& texts) {
+  Value list{Kind::list};
+  for (const std::string& item : texts) list.items.push_back({Kind::string, item});
+  return list;
+}
 
 struct SizeUnit {
   std::string_view name;
@@ -183,12 +190,29 @@ Field subset(std::vector<std::string>& field, const std::vector<std::string>& na
             }
             return !field.empty() && field.size() == value.items.size();
           },
-          [&field] {
-            Value list{Kind::list};
-            for (const std::string& name : field) list.items.push_back({Kind::string, name});
-            return list;
-          },
-          /*is_list=*/true};
+          [&field] { return list_value(field); }, /*is_list=*/true};
+}
+
+Field column_map(std::vector<std::string>& field, const std::vector<std::string>& names) {
+  return {
+      fmt::format("a list of field=column, with each field and column once; the fields are {}", fmt::join(names, ", ")),
+      [&field, names](const Value& value) {
+        field.clear();
+        std::set<std::string> columns;
+        for (const std::string& name : names) {
+          for (const Value& item : value.items) {
+            const std::string_view pair = item.text;
+            const size_t equals = pair.find('=');
+            if (equals == std::string_view::npos || lowercase(trim(pair.substr(0, equals))) != name) continue;
+            const std::string_view column = trim(pair.substr(equals + 1));
+            if (column.empty() || !is_storable(column) || !columns.insert(lowercase(column)).second) return false;
+            field.push_back(fmt::format("{}={}", name, column));
+            break;
+          }
+        }
+        return value.kind == Kind::list && field.size() == value.items.size();
+      },
+      [&field] { return list_value(field); }, /*is_list=*/true};
 }
 
 Field choice_index(const std::vector<std::string>& names, const std::function<void(size_t)>& set,

@@ -35,6 +35,9 @@ Field path(std::string& field);  // text in which a leading ~/ is the home folde
 // Any of `names`, at least one, stored in their order.
 Field subset(std::vector<std::string>& field, const std::vector<std::string>& names);
 
+// A list of "field=column" for any of `names`, stored in their order, in lower case and without spaces around the '='.
+Field column_map(std::vector<std::string>& field, const std::vector<std::string>& names);
+
 Field choice_index(const std::vector<std::string>& names, const std::function<void(size_t)>& set,
                    const std::function<size_t()>& get);
 

@@ -29,6 +29,10 @@ std::string_view with_real_data(const Config& c) {
   return c.dataset.format == DatasetFormat::synthetic ? "" : "unless dataset.format = synthetic";
 }
 
+std::string_view with_synthetic_data(const Config& c) {
+  return c.dataset.format == DatasetFormat::synthetic ? "with dataset.format = synthetic" : "";
+}
+
 std::string_view on_cpu(const Config& c) { return c.device == DeviceChoice::cpu ? "with device = cpu" : ""; }
 
 }  // namespace
@@ -102,9 +106,20 @@ std::vector<Key> bind_keys(Config& c) {
       choice(c.dataset.format,
              {"auto", "alpaca", "messages", "sharegpt", "prompt_completion", "text", "tokens", "synthetic"}),
       "auto", "What a row holds. auto goes by its fields; synthetic is random rows of max_seq_len tokens.");
+  key("dataset.columns",
+      column_map(c.dataset.columns, {"instruction", "input", "output", "messages", "conversations", "system", "tools",
+                                     "prompt", "completion", "text", "input_ids", "labels", "attention_mask"}),
+      "[]", "The file's own names for a format's fields, as in [prompt=question, completion=answer].",
+      {.idle = with_synthetic_data});
+  key("dataset.token_dtype", choice(c.dataset.token_dtype, {"auto", "uint16", "uint32"}), "auto",
+      "The width of the ids in a flat token file. auto takes it from the file's header, and refuses a file without "
+      "one.",
+      {.idle = with_synthetic_data});
   key("dataset.chat_template", path(c.dataset.chat_template), "",
       "model, or a Jinja file. Either also turns alpaca and prompt_completion rows into a user and an assistant turn.",
       {.unset_means = "the model's for conversations, none for other formats"});
+  key("dataset.packed", boolean(c.dataset.packed), "false",
+      "Whether batch sizes count rows of max_seq_len tokens, each filled with whole examples.");
   key("dataset.shuffle", boolean(c.dataset.shuffle), "true",
       "Whether each epoch takes the examples in a new order, which follows from seed and epoch alone.");
   key("dataset.train_on_input", boolean(c.dataset.train_on_input), "false",

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "temper/core/text.hpp"
 
 namespace temper::config {
@@ -35,6 +37,12 @@ std::string spell(const Value& value, std::string (*spell_string)(std::string_vi
 }
 
 }  // namespace
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
 
 // "null" is how torchtune's users spell it.
 bool Value::is_none() const { return is_text() && (lowercase(text) == "none" || lowercase(text) == "null"); }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace temper::config {
@@ -26,6 +27,8 @@ struct Value {
   bool is_text() const { return kind == Kind::bare || kind == Kind::string; }
   bool is_none() const;  // the word that unsets a key
 };
+
+std::string_view trim(std::string_view text);
 
 // As TOML that reads back as the same value, or "unset".
 std::string as_toml(const Value& value);

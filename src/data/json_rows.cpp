@@ -1,7 +1,6 @@
 #include "src/data/json_rows.hpp"
 
 #include <algorithm>
-#include <set>
 
 #include "temper/core/text.hpp"
 
@@ -38,25 +37,6 @@ class JsonNesting {
   bool escaped_ = false;
 };
 
-// The parser keeps the last of two equal keys, which would lose a value unseen. `text` is valid JSON for `row`.
-void check_unique_keys(std::string_view text, size_t distinct, const Row& row) {
-  std::vector<std::string_view> keys;
-  JsonNesting nesting;
-  size_t key_start = 1;
-  for (size_t at = 0; at < text.size(); ++at) {
-    nesting.advance(text[at]);
-    if (!nesting.at_depth(1)) continue;
-    if (text[at] == ',') key_start = at + 1;
-    if (text[at] == ':') keys.push_back(text.substr(key_start, at - key_start));
-  }
-  if (keys.size() == distinct) return;
-  std::set<std::string> seen;
-  for (const std::string_view key : keys) {
-    const std::string name = describe_json(parse_json(key, "key"));
-    if (!seen.insert(name).second) row.reject("the field {} appears twice", name);
-  }
-}
-
 class JsonRows : public RowSource {
  public:
   JsonRows(TextStream stream, std::string name) : stream_(std::move(stream)), name_(std::move(name)) {
@@ -90,11 +70,7 @@ class JsonRows : public RowSource {
   }
 
   Row parse(const RawRow& raw) const override {
-    Json fields = parse_json(raw.text, name_, raw.line, raw.column);
-    const size_t distinct = fields.size();
-    Row row(std::move(fields), place(raw));
-    check_unique_keys(raw.text, distinct, row);
-    return row;
+    return {parse_row_json(raw.text, name_, raw.line, raw.column), place(raw)};
   }
 
  private:

@@ -17,7 +17,7 @@ bool names_field(std::string_view column, std::string_view name) {
 }
 
 // pandas writes 7.0 for 7 in a column that ever held a gap.
-bool is_whole_number(const Json& value) {
+bool is_whole_number(const RowJson& value) {
   constexpr double kLargestExact = 0x1p53;
   if (!value.is_number()) return false;
   const auto number = value.get<double>();
@@ -26,7 +26,8 @@ bool is_whole_number(const Json& value) {
 
 }  // namespace
 
-Row::Row(Json fields, std::string place) : fields_(std::move(fields)), place_(std::move(place)) {
+Row::Row(RowJson fields, std::string place, Values values)
+    : fields_(std::move(fields)), place_(std::move(place)), values_(values) {
   if (!fields_.is_object()) reject("a row must be an object with named fields, not {}", describe_json(fields_));
 }
 
@@ -34,9 +35,9 @@ bool Row::has_column(std::string_view name) const {
   return std::ranges::any_of(columns_except(), [&](const std::string& column) { return names_field(column, name); });
 }
 
-const Json* Row::find(std::string_view name) const {
-  const Json::object_t::value_type* found = nullptr;
-  for (const auto& field : fields_.get_ref<const Json::object_t&>()) {
+const RowJson* Row::find(std::string_view name) const {
+  const RowJson::object_t::value_type* found = nullptr;
+  for (const auto& field : fields_.get_ref<const RowJson::object_t&>()) {
     if (field.second.is_null() || !names_field(field.first, name)) continue;
     if (found != nullptr) reject("{} and {} both name the field \"{}\"", quote(found->first), quote(field.first), name);
     found = &field;
@@ -44,14 +45,14 @@ const Json* Row::find(std::string_view name) const {
   return found != nullptr ? &found->second : nullptr;
 }
 
-const Json& Row::get(std::string_view name) const {
-  if (const Json* value = find(name)) return *value;
+const RowJson& Row::get(std::string_view name) const {
+  if (const RowJson* value = find(name)) return *value;
   if (has_column(name)) reject("\"{}\" is null", name);
   reject("the row has no \"{}\" field; it has {}", name, quote_list(columns_except()));
 }
 
 const std::string& Row::text(std::string_view name) const {
-  const Json& value = get(name);
+  const RowJson& value = get(name);
   if (!value.is_string()) reject("\"{}\" must be a string, not {}", name, describe_json(value));
   return value.get_ref<const std::string&>();
 }
@@ -61,11 +62,11 @@ std::string_view Row::text_or_empty(std::string_view name) const {
 }
 
 std::vector<int64_t> Row::integers(std::string_view name) const {
-  const Json& list = get(name);
+  const RowJson& list = get(name);
   if (!list.is_array()) reject("\"{}\" must be a list of integers, not {}", name, describe_json(list));
   std::vector<int64_t> out;
   out.reserve(list.size());
-  for (const Json& value : list) {
+  for (const RowJson& value : list) {
     if (!is_whole_number(value))
       reject("{}[{}] is {}, which is not an integer, or is too large", name, out.size(), describe_json(value));
     out.push_back(value.get<int64_t>());
@@ -75,7 +76,7 @@ std::vector<int64_t> Row::integers(std::string_view name) const {
 
 std::vector<std::string> Row::columns_except(std::span<const std::string_view> names) const {
   std::vector<std::string> out;
-  for (const auto& field : fields_.get_ref<const Json::object_t&>()) {
+  for (const auto& field : fields_.get_ref<const RowJson::object_t&>()) {
     if (std::ranges::none_of(names, [&](std::string_view name) { return names_field(field.first, name); })) {
       out.push_back(field.first);
     }

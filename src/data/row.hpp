@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "src/data/row_json.hpp"
 #include "temper/core/error.hpp"
-#include "temper/core/json.hpp"
 
 namespace temper {
 
@@ -15,12 +15,17 @@ namespace temper {
 // A field's name matches in any letter case, with spaces around it, and with a space or '-' for '_'.
 class Row {
  public:
+  // Cells come from a CSV or TSV file. Each is a string, an empty one "", and may spell a number or a list in JSON.
+  enum class Values : uint8_t { typed, cells };
+
   // `place` starts each message about the row, as in "train.jsonl:7".
-  Row(Json fields, std::string place);
+  Row(RowJson fields, std::string place, Values values = Values::typed);
+
+  bool holds_cells() const { return values_ == Values::cells; }
 
   bool has_column(std::string_view name) const;  // even if its value is null
   // Null if the field is missing or null.
-  const Json* find(std::string_view name) const;
+  const RowJson* find(std::string_view name) const;
 
   const std::string& text(std::string_view name) const;
   std::string_view text_or_empty(std::string_view name) const;
@@ -36,10 +41,11 @@ class Row {
   }
 
  private:
-  const Json& get(std::string_view name) const;
+  const RowJson& get(std::string_view name) const;
 
-  Json fields_;
+  RowJson fields_;
   std::string place_;
+  Values values_;
 };
 
 // `"a", "b", "c"`, cut if there are very many.

@@ -60,7 +60,7 @@ bool has_data_extension(const std::string& name) {
   return has_readable_extension(name) || unreadable_by_extension(name) != nullptr;
 }
 
-std::unique_ptr<RowSource> open_rows(const fs::path& path, const std::string& name) {
+std::unique_ptr<RowSource> open_rows(const fs::path& path, const std::string& name, TokenRowShape /*token_rows*/) {
   TextStream stream(path);
   const std::string_view head = stream.peek();
   const size_t first = head.find_first_not_of(" \t\r\n");

@@ -51,6 +51,8 @@ TEST_CASE("config: every key but the model and the data has a default") {
 }
 
 TEST_CASE("config: each choice selects its own enumerator") {
+  CHECK(load_text("", {"method=qlora"}).method == Method::qlora);
+  CHECK(load_text("", {"dataset.token_dtype=uint32"}).dataset.token_dtype == TokenDType::uint32);
   CHECK(load_text("", {"device=cuda"}).device == DeviceChoice::cuda);
   CHECK(load_text("", {"device=cpu"}).device == DeviceChoice::cpu);
   CHECK(load_text("", {"dtype=bf16"}).dtype == DTypeChoice::bf16);
@@ -86,6 +88,9 @@ TEST_CASE("config: overrides are read as people type them") {
       {{"dataset.path=[ab]"}, "path = \"[ab]\"\n"},
       {{"lora.targets=[v_proj, 'q_proj',]"}, "targets = [\"q_proj\", \"v_proj\"]\n"},
       {{"lora.targets=up_proj"}, "targets = [\"up_proj\"]\n"},
+      {{"dataset.columns=[Output = Best Answer, instruction=a=b]"},
+       "columns = [\"instruction=a=b\", \"output=Best Answer\"]\n"},
+      {{"dataset.columns=text=body", "dataset.columns=[]"}, "format = \"auto\"\ncolumns = []\n"},
       {{"optimizer.betas=[0,0.95]"}, "betas = [0.0, 0.95]\n"},
       {{"memory.limit=1.5 gib"}, "limit = \"1536MiB\"\n"},
   };
@@ -121,7 +126,13 @@ TEST_CASE("config: a bad override is refused, with what was expected or meant") 
       {"seed=1__0", "expected an integer"},
       {"output_dir=", "a path, or none"},
       {"overwrite=yes", "true or false"},
-      {"method=qlora", "one of lora, full"},
+      {"method=dora", "one of lora, qlora, full"},
+      {"dataset.columns=[question]", "field=column"},
+      {"dataset.columns=[promt=question]", "prompt, completion"},
+      {"dataset.columns=[text=]", "field=column"},
+      {"dataset.columns=[text=a,text=b]", "each field and column once"},
+      {"dataset.columns=[prompt=a,completion=A]", "each field and column once"},
+      {"dataset.token_dtype=int8", "one of auto, uint16, uint32"},
       {"memory.limit=24", "with its unit"},
       {"memory.limit=24G", "with its unit"},
       {"memory.limit=99999999999TiB", "with its unit"},
