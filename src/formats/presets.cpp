@@ -17,10 +17,12 @@ struct PresetShape {
   double llama3_factor;  // 0 for plain RoPE
   bool tied;
   int32_t eos;
+  Family family = Family::llama;
+  int window = 0;  // of every layer
 };
 
 // clang-format off
-constexpr std::array<PresetShape, 11> kPresets{{
+constexpr std::array<PresetShape, 17> kPresets{{
     // name           layers hidden  MLP    heads          vocab.  positions theta factor tied  eos
     {"llama2-7b",      32,   4096,  11008, {32,  32, 128}, 32000,  4096,     1e4,  0,    false, 2},
     {"llama2-13b",     40,   5120,  13824, {40,  40, 128}, 32000,  4096,     1e4,  0,    false, 2},
@@ -32,6 +34,12 @@ constexpr std::array<PresetShape, 11> kPresets{{
     {"llama3.2-3b",    28,   3072,  8192,  {24,  8,  128}, 128256, 131072,   5e5,  32,   true,  128001},
     {"tinyllama-1.1b", 22,   2048,  5632,  {32,  4,  64},  32000,  2048,     1e4,  0,    false, 2},
     {"smollm2-135m",   30,   576,   1536,  {9,   3,  64},  49152,  8192,     1e5,  0,    true,  0},
+    {"mistral-7b-v0.1", 32,  4096,  14336, {32,  8,  128}, 32000,  32768,    1e4,  0,    false, 2, Family::mistral, 4096},
+    {"mistral-7b-v0.3", 32,  4096,  14336, {32,  8,  128}, 32768,  32768,    1e6,  0,    false, 2, Family::mistral},
+    {"qwen2.5-0.5b",   24,   896,   4864,  {14,  2,  64},  151936, 32768,    1e6,  0,    true,  151643, Family::qwen2},
+    {"qwen2.5-7b",     28,   3584,  18944, {28,  4,  128}, 152064, 131072,   1e6,  0,    false, 151643, Family::qwen2},
+    {"qwen3-0.6b",     28,   1024,  3072,  {16,  8,  128}, 151936, 40960,    1e6,  0,    true,  151645, Family::qwen3},
+    {"qwen3-8b",       36,   4096,  12288, {32,  8,  128}, 151936, 40960,    1e6,  0,    false, 151645, Family::qwen3},
     {"tiny",           2,    128,   256,   {2,   1,  64},  512,    512,      1e4,  0,    false, 2},
 }};
 // clang-format on
@@ -43,16 +51,21 @@ LlamaConfig config_of(const PresetShape& shape) {
     rope.factor = shape.llama3_factor;
     rope.original_max_positions = 8192;
   }
+  const bool qwen = shape.family == Family::qwen2 || shape.family == Family::qwen3;
   return {.layers = shape.layers,
           .hidden = shape.hidden,
           .intermediate = shape.intermediate,
           .heads = shape.heads,
           .vocabulary = shape.vocabulary,
           .max_positions = shape.positions,
-          .norm_eps = 1e-5,
+          .norm_eps = qwen ? 1e-6 : 1e-5,
           .tied_embeddings = shape.tied,
           .rope = rope,
-          .eos_ids = {shape.eos}};
+          .eos_ids = {shape.eos},
+          .family = shape.family,
+          .qkv_bias = shape.family == Family::qwen2,
+          .head_norms = shape.family == Family::qwen3,
+          .windows = std::vector<int>(shape.window != 0 ? shape.layers : 0, shape.window)};
 }
 
 }  // namespace

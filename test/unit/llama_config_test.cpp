@@ -21,7 +21,83 @@ std::string describe_rope(const RopeConfig& rope) {
                      rope.theta, rope.factor, rope.low_freq_factor, rope.high_freq_factor, rope.original_max_positions);
 }
 
+// All that tells one family's block from another's.
+std::string describe_block(const LlamaConfig& config) {
+  std::string text = std::array{"llama", "mistral", "qwen2", "qwen3"}.at(size_t(config.family));
+  text += fmt::format(" {}/{}x{}", config.heads.query, config.heads.key_value, config.heads.dim);
+  if (config.qkv_bias) text += " qkv_bias";
+  if (config.output_bias) text += " output_bias";
+  if (config.mlp_bias) text += " mlp_bias";
+  if (config.head_norms) text += " head_norms";
+  for (const int window : config.windows) text += fmt::format(" {}", window);
+  return text;
+}
+
 }  // namespace
+
+TEST_CASE("llama config: each family has its own defaults") {
+  const struct {
+    const char *type, *block;
+    int64_t positions;
+    std::vector<int32_t> eos;
+  } cases[] = {{"llama", "llama 64/64x2", 2048, {2}},
+               {"mistral", "mistral 64/8x2 4096 4096 4096", 131072, {2}},
+               {"qwen2", "qwen2 64/32x2 qkv_bias", 32768, {}},
+               {"qwen3", "qwen3 64/32x128 head_norms", 32768, {}}};
+  for (const auto& row : cases) {
+    const LlamaConfig config = llama_config_with(
+        fmt::format(R"("model_type": "{}", "num_attention_heads": 64, "hidden_size": 128)", row.type));
+    CHECK(describe_block(config) == row.block);
+    CHECK(config.max_positions == row.positions);
+    CHECK(config.eos_ids == row.eos);
+  }
+}
+
+TEST_CASE("llama config: biases and windows are read, and survive writing") {
+  const std::string sliding = R"("use_sliding_window": true, "sliding_window": 5)";
+  const std::string mixed = R"(, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"])";
+  const struct {
+    std::string type, keys, block;
+  } cases[] = {{"llama", R"("attention_bias": true)", " qkv_bias output_bias"},
+               {"llama", R"("mlp_bias": true, "sliding_window": 5)", " mlp_bias"},
+               {"mistral", R"("sliding_window": null)", ""},
+               {"mistral", R"("sliding_window": 5)", " 5 5 5"},
+               {"mistral", R"("sliding_window": 5)" + mixed, " 5 0 5"},
+               {"qwen2", R"("sliding_window": 5, "max_window_layers": 0)", " qkv_bias"},
+               {"qwen2", sliding, " qkv_bias"},  // from layer 28 on
+               {"qwen2", sliding + R"(, "max_window_layers": 1)", " qkv_bias 0 5 5"},
+               {"qwen2", R"("use_sliding_window": true, "max_window_layers": 2)", " qkv_bias 0 0 4096"},
+               {"qwen3", sliding + mixed + R"(, "max_window_layers": 2)", " head_norms 5 0 5"},
+               {"qwen3", R"("attention_bias": true)", " qkv_bias output_bias head_norms"}};
+  for (const auto& row : cases) {
+    INFO(row.keys);
+    const testing::TempDir folder;
+    const fs::path original = write_config_with(
+        folder,
+        fmt::format(R"("model_type": "{}", "num_key_value_heads": null, "head_dim": 6, {})", row.type, row.keys));
+    const LlamaConfig config = read_llama_config(original);
+    CHECK(describe_block(config) == row.type + " 4/4x6" + row.block);
+    for (const std::optional<fs::path>& kept : {std::optional(original), std::optional<fs::path>()}) {
+      write_llama_config(folder / "out", config, DType::bf16, kept);
+      CHECK(describe_block(read_llama_config(folder / "out/config.json")) == describe_block(config));
+    }
+  }
+  const int64_t plain = llama_config_with("").parameter_count();
+  CHECK(llama_config_with(R"("attention_bias": true)").parameter_count() - plain == 3 * 4 * 48);
+  CHECK(llama_config_with(R"("mlp_bias": true)").parameter_count() - plain == 3 * (80 + 80 + 48));
+}
+
+TEST_CASE("llama config: an NF4 checkpoint says so, and what is written from it does not") {
+  const std::string nf4 = R"("quantization_config": {"load_in_4bit": true, "bnb_4bit_quant_type": "nf4")";
+  CHECK(llama_config_with(R"("quantization_config": null)").stored_as == StoredAs::floats);
+  CHECK(llama_config_with(nf4 + "}").stored_as == StoredAs::nf4);
+  const testing::TempDir folder;
+  const fs::path original =
+      write_config_with(folder, nf4 + R"(, "quant_method": "bitsandbytes", "bnb_4bit_use_double_quant": true})");
+  CHECK(read_llama_config(original).stored_as == StoredAs::nf4_double_quant);
+  write_llama_config(folder / "out", read_llama_config(original), DType::bf16, original);
+  CHECK(read_llama_config(folder / "out/config.json").stored_as == StoredAs::floats);
+}
 
 TEST_CASE("llama config: absent keys take transformers' defaults") {
   for (const char* more : {"", R"("head_dim": null, "num_key_value_heads": null, "rope_scaling": null)"}) {
@@ -83,7 +159,15 @@ TEST_CASE("llama config: what is not ours is refused by key and value") {
   const std::pair<const char*, const char*> cases[] = {
       {R"("architectures": ["MistralForCausalLM"])", R"(architectures is ["MistralForCausalLM"])"},
       {R"("architectures": ["LlamaForSequenceClassification"])", "LlamaForSequenceClassification"},
-      {R"("model_type": "qwen2")", R"(model_type is "qwen2")"},
+      {R"("model_type": "mixtral")", R"(model_type is "mixtral")"},
+      {R"("model_type": "qwen3_moe")", R"(model_type is "qwen3_moe")"},
+      {R"("model_type": "qwen2")", "num_key_value_heads is missing: 32 key heads"},
+      {R"("model_type": "qwen3", "num_key_value_heads": 2, "head_dim": null)", "head_dim is null"},
+      {R"("model_type": "mistral", "num_key_value_heads": 2, "sliding_window": 0)", "sliding_window is 0"},
+      {R"("layer_types": ["full_attention"])", "each of the 3 layers"},
+      {R"("layer_types": ["full_attention", "chunked_attention"])", R"(layer_types[1] is "chunked_attention")"},
+      {R"("model_type": "qwen2", "num_key_value_heads": 2, "layer_types": ["sliding_attention"])", "no sliding_window"},
+      {R"("is_causal": false)", "is_causal is false"},
       {R"("rope_scaling": {"type": "dynamic", "factor": 2})", R"(rope_scaling.type is "dynamic")"},
       {R"("rope_parameters": {"rope_type": "yarn"})", R"(rope_parameters.rope_type is "yarn")"},
       {R"("rope_parameters": {"full_attention": {"rope_theta": 5}})", "each layer type"},
@@ -97,11 +181,17 @@ TEST_CASE("llama config: what is not ours is refused by key and value") {
       {R"("rope_interleaved": true)", "rope_interleaved is true"},
       {R"("rope_theta": 0)", "rope_theta is 0"},
       {R"("rope_theta": 1e300)", "rope_theta is 1e+300"},
-      {R"("attention_bias": true)", "attention_bias is true"},
-      {R"("mlp_bias": true)", "mlp_bias is true"},
+      {R"("model_type": "mistral", "num_key_value_heads": 2, "attention_bias": true)", "attention_bias is true"},
+      {R"("model_type": "qwen3", "num_key_value_heads": 2, "mlp_bias": true)", "mlp_bias is true"},
       {R"("hidden_act": "gelu")", R"(hidden_act is "gelu")"},
       {R"("attention_dropout": 0.1)", "attention_dropout is 0.1"},
-      {R"("quantization_config": {"quant_method": "gptq"})", "gptq"},
+      {R"("quantization_config": {"quant_method": "gptq"})", R"(quant_method is "gptq")"},
+      {R"("quantization_config": {"quant_method": "awq"})", R"(quant_method is "awq")"},
+      {R"("quantization_config": {"quant_method": "bitsandbytes", "load_in_8bit": true})", "load_in_8bit is true"},
+      {R"("quantization_config": {"bits": 4})", "load_in_4bit is missing"},
+      {R"("quantization_config": {"load_in_4bit": true})", R"(bnb_4bit_quant_type is missing: that means "fp4")"},
+      {R"("quantization_config": {"load_in_4bit": true, "bnb_4bit_quant_type": "fp4"})", R"(type is "fp4")"},
+      {R"("quantization_config": "nf4")", R"(quantization_config is "nf4")"},
       {R"("tie_word_embeddings": "false")", R"(tie_word_embeddings is "false")"},
       {R"("rms_norm_eps": "1e-5")", R"(rms_norm_eps is "1e-5")"},
       {R"("rms_norm_eps": null)", "rms_norm_eps is null"},
@@ -130,6 +220,12 @@ TEST_CASE("llama config: presets have the published parameter counts, and surviv
                                                    {"llama3.2-3b", 3'212'749'824},
                                                    {"tinyllama-1.1b", 1'100'048'384},
                                                    {"smollm2-135m", 134'515'008},
+                                                   {"mistral-7b-v0.1", 7'241'732'096},
+                                                   {"mistral-7b-v0.3", 7'248'023'552},
+                                                   {"qwen2.5-0.5b", 494'032'768},
+                                                   {"qwen2.5-7b", 7'615'616'512},
+                                                   {"qwen3-0.6b", 596'049'920},
+                                                   {"qwen3-8b", 8'190'735'360},
                                                    {"tiny", 426'624}};
   const testing::TempDir folder;
   for (const auto& [name, parameters] : cases) {
@@ -139,11 +235,14 @@ TEST_CASE("llama config: presets have the published parameter counts, and surviv
     const LlamaConfig read = read_llama_config(folder / "config.json");
     CHECK(read.parameter_count() == parameters);
     CHECK(read.max_positions == preset.max_positions);
-    CHECK(read.norm_eps == 1e-5);
+    CHECK(read.norm_eps == (std::string_view(name).starts_with("qwen") ? 1e-6 : 1e-5));
+    CHECK(describe_block(read) == describe_block(preset));
     CHECK(read.eos_ids == preset.eos_ids);
     CHECK(describe_rope(read.rope) == describe_rope(preset.rope));
   }
   CHECK(describe_rope(llama_preset("llama3.2-1b").rope) == "llama3 theta 500000 factor 32 1 4 8192");
+  CHECK(llama_preset("mistral-7b-v0.1").windows == std::vector<int>(32, 4096));
+  CHECK(llama_preset("mistral-7b-v0.3").windows.empty());
   testing::check_input_error([] { llama_preset("llama-7b"); }, {"\"llama-7b\"", "llama2-7b, llama2-13b"});
 }
 

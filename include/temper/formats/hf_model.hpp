@@ -18,6 +18,7 @@ void write_model_weights(const fs::path& folder, std::span<const TensorSpec> ten
 
 // Writes config.json so that transformers 4 and 5 both read `config` and `dtype` from it.
 // The other keys of `original`, the config.json that the model came with, are kept. A preset has none.
+// It describes weights in `dtype`, however the original's were stored.
 void write_llama_config(const fs::path& folder, const LlamaConfig& config, DType dtype,
                         const std::optional<fs::path>& original);
 
