@@ -1,4 +1,5 @@
-// Causal attention, a block of queries against a block of keys at a time, with a running softmax.
+// Causal attention, a block of queries against a block of keys at a time, with a running softmax. Blocks that lie
+// wholly outside the window are never visited.
 //
 // Scores are held transposed, a row for each key and a lane for each query. So softmax never sums across lanes, and
 // keys and values need no transposing. Names that end in _t are [dim, queries].
@@ -31,6 +32,11 @@ RowSpan rows_of(const Sequences& sequences, int64_t i) {
   return {sequences.host_starts[i], sequences.length(static_cast<int>(i))};
 }
 
+// The earliest block that any query of this one sees.
+int64_t first_key_block(int64_t query_block, Heads heads) {
+  return heads.window == 0 ? 0 : std::max<int64_t>(query_block * kBlock - (heads.window - 1), 0) / kBlock;
+}
+
 // One thread's work on one query head.
 class HeadWorker {
  public:
@@ -48,12 +54,12 @@ class HeadWorker {
     const RowSpan queries = sequence.block(query_block);
     float* const peak = first_statistic_;
     float* const total = second_statistic_;
-    std::fill_n(peak, kBlock, kMasked);
+    std::fill_n(peak, kBlock, std::numeric_limits<float>::lowest());  // finite: a query may see none of the first block
     std::fill_n(total, kBlock, 0.0F);
     clear_block(sum_t_, {1, dim_ * kBlock});
     load_transposed(q_t_, all_q_, queries);
 
-    for (int64_t key_block = 0; key_block <= query_block; ++key_block) {
+    for (int64_t key_block = first_key_block(query_block, heads_); key_block <= query_block; ++key_block) {
       const RowSpan keys = sequence.block(key_block);
       score(queries, keys);
       for (int64_t i = 0; i < queries.count; i += kLanes) update_softmax(peak + i, total + i, i, keys.count);
@@ -160,7 +166,18 @@ class HeadWorker {
     v_ = as_floats(wide_v_, all_v_, keys);
     multiply_block(p_, {as_stored(k_), as_panels(q_t_), {keys.count, lanes_for(queries)}, dim_, scale_},
                    ahead(all_v_, keys));
-    if (keys.first != queries.first) return;
+    if (keys.first == queries.first) mask_later_keys(keys);
+    if (heads_.window != 0) mask_distant_keys(queries, keys);
+  }
+
+  void mask_distant_keys(RowSpan queries, RowSpan keys) {
+    const int64_t first_blind = keys.first + heads_.window - queries.first;  // the first query too far from key 0
+    for (int64_t key = 0; key < std::min(keys.count, queries.count - first_blind); ++key) {
+      std::fill(row(p_, key) + std::max<int64_t>(first_blind + key, 0), row(p_, key) + queries.count, kMasked);
+    }
+  }
+
+  void mask_later_keys(RowSpan keys) {
     for (int64_t key = 1; key < keys.count; ++key) {
       for_vectors(key, [scores = row(p_, key)](int64_t i, int lanes) {
         store(scores + i, lane_numbers() < static_cast<float>(lanes) ? splat(kMasked) : load(scores + i));
@@ -222,7 +239,10 @@ void clear_filler(Tensor x, const Sequences& sequences) {
 // Whether a task for each head of each sequence keeps the threads busy enough to beat the split form of backward,
 // which takes about 1.6 times the work.
 bool whole_heads_balance(const Sequences& sequences, Heads heads, int threads) {
-  const auto work = [](int64_t length) { return length * (length + kBlock); };
+  const auto work = [&](int64_t length) {
+    const int64_t unseen = heads.window == 0 ? 0 : std::max<int64_t>(length - heads.window, 0);
+    return length * (length + kBlock) - unseen * unseen;
+  };
   int64_t total = 0;
   for (int i = 0; i < sequences.count(); ++i) total += heads.query * work(sequences.length(i));
   return work(sequences.longest()) * (threads - 1) * 10 <= total * 6;
@@ -266,8 +286,10 @@ void CpuKernels::attention_backward(const AttentionGradients& d, ConstTensor dou
     for (int64_t query_block = first_owned; query_block < sequence.blocks(); ++query_block) {
       const RowSpan queries = sequence.block(query_block);
       const bool owns_queries = query_block <= last_owned;
+      const int64_t first_seen = first_key_block(query_block, heads);
+      if (first_seen > last_owned) break;
       worker.begin_queries(dout, out, lse.as<float>(), queries);
-      for (int64_t key_block = owns_queries ? 0 : first_owned; key_block <= std::min(query_block, last_owned);
+      for (int64_t key_block = owns_queries ? first_seen : first_owned; key_block <= std::min(query_block, last_owned);
            ++key_block) {
         const RowSpan keys = sequence.block(key_block);
         worker.meet_keys(queries, keys);

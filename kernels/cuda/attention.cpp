@@ -65,6 +65,17 @@ void check_both_graphs(CudnnAttention& library, cudaStream_t stream) {
   check_against_portable(library, {2, 2, 128}, {0, 131, 134}, stream);
 }
 
+// A window is yet another graph. Its fault is kept for the first call that has one, since most models never do.
+std::optional<std::string> window_fault_of(CudnnAttention& library, cudaStream_t stream) {
+  try {
+    // Grouped, as Mistral's and Qwen's heads are. The window is short enough for one key more or less to show.
+    check_against_portable(library, {2, 1, 128, 12}, {0, 131, 134}, stream);
+    return std::nullopt;
+  } catch (const LibraryError& error) {
+    return fmt::format("with a sliding window, {}", error.what());
+  }
+}
+
 // The kind of call that this is, if it is one that cuDNN is not meant for.
 std::optional<std::string> outside_cudnn(std::initializer_list<ConstTensor> tensors, Heads heads, int sm_version) {
   if (tensors.begin()->dtype() != DType::bf16) return "fp32";
@@ -86,6 +97,7 @@ Attention::Attention(const CudaContext& context) : context_(context), path_("att
   try {
     auto library = std::make_unique<CudnnAttention>(context);
     check_both_graphs(*library, context.stream);
+    window_fault_ = window_fault_of(*library, context.stream);
     path_.opened(library->name());
     library_ = std::move(library);
   } catch (const LibraryError& error) {
@@ -96,13 +108,15 @@ Attention::Attention(const CudaContext& context) : context_(context), path_("att
 Attention::~Attention() = default;
 
 template <class Call>
-bool Attention::try_library(std::initializer_list<ConstTensor> tensors, Heads heads, Call call) {
+bool Attention::try_library(std::initializer_list<ConstTensor> tensors, const Sequences& sequences, Heads heads,
+                            Call call) {
   if (!library_) return false;
   if (const auto kind = outside_cudnn(tensors, heads, context_.sm_version)) {
     path_.pass_over(*kind);
     return false;
   }
   try {
+    if (window_fault_ && window_hides_keys(heads, sequences)) throw LibraryError("{}", *window_fault_);
     call();
     path_.served();
     return true;
@@ -114,7 +128,8 @@ bool Attention::try_library(std::initializer_list<ConstTensor> tensors, Heads he
 
 void Attention::forward(Tensor out, Tensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads,
                         Tensor workspace) {
-  if (!try_library({qkv, out, lse}, heads, [&] { library_->forward(out, lse, qkv, sequences, heads, workspace); })) {
+  if (!try_library({qkv, out, lse}, sequences, heads,
+                   [&] { library_->forward(out, lse, qkv, sequences, heads, workspace); })) {
     portable_attention(out, lse, qkv, sequences, heads, context_.stream);
   }
   zero_filler({out, lse}, sequences, context_.stream);
@@ -122,7 +137,7 @@ void Attention::forward(Tensor out, Tensor lse, ConstTensor qkv, const Sequences
 
 void Attention::backward(const AttentionGradients& d, ConstTensor dout, ConstTensor qkv, ConstTensor out,
                          ConstTensor lse, const Sequences& sequences, Heads heads, Tensor workspace) {
-  if (!try_library({qkv, out, lse, dout, d.q, d.k, d.v}, heads,
+  if (!try_library({qkv, out, lse, dout, d.q, d.k, d.v}, sequences, heads,
                    [&] { library_->backward(d, dout, qkv, out, lse, sequences, heads, workspace); })) {
     portable_attention_backward(d, dout, qkv, out, lse, sequences, heads, workspace, context_.stream);
   }

@@ -2,6 +2,8 @@
 
 #include <initializer_list>
 #include <memory>
+#include <optional>
+#include <string>
 
 #include "kernels/cuda/context.hpp"
 #include "kernels/cuda/library_path.hpp"
@@ -26,11 +28,12 @@ class Attention {
  private:
   // Runs `call` if cuDNN should serve these tensors, qkv being the first. Returns whether it did.
   template <class Call>
-  bool try_library(std::initializer_list<ConstTensor> tensors, Heads heads, Call call);
+  bool try_library(std::initializer_list<ConstTensor> tensors, const Sequences& sequences, Heads heads, Call call);
 
   CudaContext context_;
   LibraryPath path_;
   std::unique_ptr<CudnnAttention> library_;  // none if it is not to be used
+  std::optional<std::string> window_fault_;  // why it is not to be used with a window
 };
 
 }  // namespace temper::cuda

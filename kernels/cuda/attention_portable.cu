@@ -1,7 +1,10 @@
 // Flash attention in fp32 tiles. A block owns 64 rows of one head of one example, and up to 128 of the head's
-// columns (a slab). It walks the tiles on the other side of the causal mask, and alone writes its rows: no atomics.
-// A head wider than 128 takes several blocks, each of which works out the scores again.
+// columns (a slab). It walks the tiles of the other side that its window reaches, and alone writes its rows: no
+// atomics. A head wider than 128 takes several blocks, each of which works out the scores again.
+#include <cfloat>
+
 #include "kernels/cuda/attention_portable.hpp"
+#include "kernels/cuda/attention_sizes.hpp"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/tile.cuh"
 
@@ -16,8 +19,11 @@ struct Slab {
 };
 
 struct AttentionGrid {
+  __device__ bool sees(int query, int key) const { return key <= query && query - key < reach; }
+
   const int32_t* starts;
   int tiles;  // in the longest example
+  int reach;  // the most keys that a query sees
   Heads heads;
   float scale;
 };
@@ -33,6 +39,10 @@ struct OwnRows {
     first = start + (are_keys ? tile : grid.tiles - 1 - tile) * kTile;
     count = tile_extent(end - first);
   }
+
+  // Where the first tile of keys that these queries see begins, and where the queries that see these keys end.
+  __device__ int first_key(int reach) const { return first - min(first - start, (reach + kTile - 2) / kTile * kTile); }
+  __device__ int end_query(int reach) const { return first + min(end - first, count + reach - 1); }
 
   __device__ static int head() { return static_cast<int>(blockIdx.y); }
   __device__ static int first_col() { return static_cast<int>(blockIdx.z) * kSlab; }
@@ -102,7 +112,7 @@ __device__ void store_slab(OutputMatrix result, const Slab& slab, const OwnRows&
   }
 }
 
-// s = scale · q · kᵀ up to the diagonal;  lse = log Σ exp(s);  out = exp(s - lse) · v, by the running softmax.
+// s = scale · q · kᵀ within the window;  lse = log Σ exp(s);  out = exp(s - lse) · v, by the running softmax.
 // FLOPs:  2 products, each 2·D for a query and key pair, on the FMA units; compute-bound. One example of 4096 tokens
 //         with 32 heads of 128 is 137 GFLOP, so at least 7 ms at an A100's 19.5 TFLOP/s.
 // Launch: (examples · tiles of the longest, query heads, slabs) blocks of 256 threads, each with AttentionTiles.
@@ -116,9 +126,9 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   const int key_col = OwnRows::head() / grid.heads.group() * dim;
 
   Slab sum{};
-  float most[kPatch] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};  // of each row's scores so far
-  float total[kPatch] = {};                                           // Σ exp(s - most) over this thread's columns
-  for (int key = own.start; key <= own.first; key += kTile) {
+  float most[kPatch] = {-FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX};  // of each row's scores so far
+  float total[kPatch] = {};                                       // Σ exp(s - most) over this thread's columns
+  for (int key = own.first_key(grid.reach); key <= own.first; key += kTile) {
     const int keys = tile_extent(own.end - key);
     Patch s = dot_rows(tiles, q.from(own.first, OwnRows::head() * dim), own.count, k.from(key, key_col), keys, dim);
 #pragma unroll
@@ -126,11 +136,11 @@ __global__ void __launch_bounds__(kTileThreads, 1)
       float new_most = most[i];
 #pragma unroll
       for (int j = 0; j < kPatch; ++j) {
-        const bool visible = spread_col(j) < keys && key + spread_col(j) <= own.first + patch_row(i);
+        const bool visible = spread_col(j) < keys && grid.sees(own.first + patch_row(i), key + spread_col(j));
         s.at[i][j] = visible ? s.at[i][j] * grid.scale : -INFINITY;
         new_most = fmaxf(new_most, s.at[i][j]);
       }
-      new_most = warp_reduce<kPatchesAcross>(new_most, Max{});  // finite, since every row sees a tile's first key
+      new_most = warp_reduce<kPatchesAcross>(new_most, Max{});  // finite, even if the row has seen no key yet
       const float fade = expf(most[i] - new_most);
       most[i] = new_most;
       total[i] *= fade;
@@ -205,8 +215,8 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   const int own_col = OwnRows::head() * dim;
   const int first_head = job.own_are_keys ? OwnRows::head() * group : OwnRows::head();
   const int end_head = first_head + (job.own_are_keys ? group : 1);
-  const int first_other = job.own_are_keys ? own.first : own.start;
-  const int end_other = job.own_are_keys ? own.end : own.first + own.count;
+  const int first_other = job.own_are_keys ? own.first : own.first_key(grid.reach);
+  const int end_other = job.own_are_keys ? own.end_query(grid.reach) : own.first + own.count;
 
   Slab sum{};
   for (int head = first_head; head < end_head; ++head) {  // query heads
@@ -224,7 +234,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
           for (int j = 0; j < kPatch; ++j) {
             const int query = job.own_are_keys ? other + spread_col(j) : own.first + patch_row(i);
             const int key = job.own_are_keys ? own.first + patch_row(i) : other + spread_col(j);
-            const bool visible = key <= query && query < own.end;
+            const bool visible = grid.sees(query, key) && query < own.end;
             float& weight = tiles.weights.at[patch_row(i)][spread_col(j)];
             weight = visible ? weigh(weight, dot.at[i][j], int64_t{query} * grid.heads.query + head) : 0.0F;
           }
@@ -255,7 +265,9 @@ struct QueryKeyValue {
 };
 
 AttentionGrid attention_grid(const Sequences& sequences, Heads heads) {
-  return {sequences.starts.as<int32_t>(), static_cast<int>(ceil_div(sequences.longest(), kTile)), heads,
+  const int longest = sequences.longest();
+  return {sequences.starts.as<int32_t>(), static_cast<int>(ceil_div(longest, kTile)),
+          window_hides_keys(heads, sequences) ? heads.window : longest, heads,
           1 / std::sqrt(static_cast<float>(heads.dim))};
 }
 

@@ -9,6 +9,11 @@ namespace temper::cuda {
 
 inline constexpr int64_t kRowMultiple = 64;
 
+// If not, the pass takes the plain causal path.
+inline bool window_hides_keys(Heads heads, const Sequences& sequences) {
+  return heads.window != 0 && heads.window < sequences.longest();
+}
+
 // Each new size costs cuDNN a compile of a second or so, so sizes are rounded up:
 // to a power of two up to 2048, and from there to a multiple of 2048.
 inline int64_t size_bucket(int64_t size, int64_t least) {

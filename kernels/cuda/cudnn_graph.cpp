@@ -100,6 +100,7 @@ class GraphWriter {
         .set_padding_mask(true)
         .set_seq_len_q(input(CudnnUid::query_lengths))
         .set_seq_len_kv(input(CudnnUid::key_lengths));
+    if (description_.left_bound != 0) attributes.set_diagonal_band_left_bound(description_.left_bound);
     return attributes;
   }
 

@@ -50,6 +50,7 @@ struct CudnnGraph {
   bool backward = false;
   float scale = 1;
   int64_t token_capacity = 0;  // sizes backward's own buffers when the stats are ragged
+  int left_bound = 0;          // if not 0, query i sees key j only if j > i - left_bound
   std::map<CudnnUid, CudnnTensor> tensors;
 };
 

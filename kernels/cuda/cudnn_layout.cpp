@@ -22,6 +22,7 @@ std::vector<CudnnCall> cudnn_calls(const Sequences& sequences, int64_t rows, Hea
                                    int sm_version) {
   const bool padded = cudnn_pads(heads.dim, sm_version);
   const int64_t capacity = token_capacity(rows);
+  const int window = window_hides_keys(heads, sequences) ? heads.window : 0;
   // A power of two, as every count of slots is.
   const auto most_slots = [&](int64_t longest) {
     const int64_t fitting = padded ? std::min<int64_t>(capacity / longest, kMostCudnnSlots) : kMostCudnnSlots;
@@ -42,7 +43,7 @@ std::vector<CudnnCall> cudnn_calls(const Sequences& sequences, int64_t rows, Hea
     calls.push_back({first,
                      count,
                      {backward, heads.query, heads.key_value, heads.dim, slots, longest, padded,
-                      backward && !padded ? capacity : 0}});
+                      backward && !padded ? capacity : 0, window}});
   }
   return calls;
 }
@@ -52,7 +53,7 @@ CudnnGraph cudnn_graph(const CudnnShape& shape) {
   const Heads heads{shape.query_heads, shape.key_heads, shape.dim};
   const int64_t slots = shape.slots;
   const int64_t longest = shape.longest;
-  CudnnGraph graph{shape.backward, 1 / std::sqrt(static_cast<float>(heads.dim)), shape.token_capacity};
+  CudnnGraph graph{shape.backward, 1 / std::sqrt(static_cast<float>(heads.dim)), shape.token_capacity, shape.window};
 
   const auto add_list = [&](CudnnUid uid, CudnnType type, int64_t size) {
     graph.tensors[uid] = {type, {size, 1, 1, 1}, {1, 1, 1, 1}};

@@ -20,6 +20,7 @@ struct CudnnShape {
   // Whether lse is [slots, heads, longest], and cuDNN's own buffers likewise. Otherwise both are packed by token.
   bool padded = false;
   int64_t token_capacity = 0;  // of a packed backward; otherwise 0
+  int window = 0;              // 0 unless it hides a key of the pass
 };
 
 // Neighbouring sequences that one execution of a plan serves.

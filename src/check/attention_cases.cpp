@@ -1,5 +1,6 @@
 // attention and its backward.
 #include <algorithm>
+#include <limits>
 
 #include "src/check/table.hpp"
 
@@ -31,8 +32,10 @@ class AttentionReference {
     for (size_t example = 0; example + 1 < starts.size(); ++example) {
       for (int head = 0; head < heads.query; ++head) {
         for (int64_t row = starts[example]; row < starts[example + 1]; ++row) {
-          const std::vector<Expected> p = forward(starts[example], row, head);
-          if (dout != nullptr) backward(*dout, p, starts[example], row, head);
+          const int64_t first =
+              heads.window == 0 ? starts[example] : std::max<int64_t>(starts[example], row - heads.window + 1);
+          const std::vector<Expected> p = forward(first, row, head);
+          if (dout != nullptr) backward(*dout, p, first, row, head);
         }
       }
     }
@@ -176,8 +179,16 @@ void run_attention_cases(Table& table) {
       {"the largest head that libraries serve", {1, 1, 256}, {18, 3}},
       {"a head larger than that", {2, 1, 264}, {9, 2}},
       {"a peaked softmax whose exp overflows", {2, 1, 32}, {70, 5}, 0, 12},
+      {"a window of one key", {2, 1, 8, 1}, {66, 1, 3}},
+      {"a window smaller than a tile, so that most queries see none of the first", {2, 1, 16, 5}, {4, 135, 6}},
+      {"a window across tiles, which reaches one key of the farthest", {1, 1, 16, 66}, {3, 200}},
+      {"a window that ends with a tile", {1, 1, 16, 65}, {193}},
+      {"a window that hides one key", {2, 1, 16, 20}, {21, 20}},
+      {"a window longer than any example can be", {2, 1, 16, std::numeric_limits<int>::max()}, {5, 66}},
+      {"a peaked softmax whose peak leaves the window", {1, 1, 32, 9}, {80}, 0, 12},
       {each_misaligned(), {2, 1, 16}, {5, 3}},
       {full_size("a long example"), {1, 1, 64}, {1100, 30}},
+      {full_size("a long example in a window"), {4, 1, 128, 300}, {700, 30}},
       {full_size("SmolLM2"), {9, 3, 64}, {200, 1, 77}},
       {full_size("Llama 2 7B"), {32, 32, 128}, {70, 1, 20}},
       {full_size("Llama 3.1 8B"), {32, 8, 128}, {131, 1, 20}}};

@@ -64,6 +64,16 @@ TEST_CASE("cudnn_layout: a thousand steps of 16 uneven examples need few plans")
   }
 }
 
+TEST_CASE("cudnn_layout: a window has a plan of its own only if it hides a key") {
+  const std::vector<int32_t> starts{0, 30, 130};
+  const auto shape_with = [&](int window) {
+    return cudnn_calls({{}, starts}, 192, {4, 2, 64, window}, /*backward=*/false, 90).front().shape;
+  };
+  CHECK((shape_with(100) == shape_with(0)));
+  CHECK((shape_with(99) != shape_with(98)));
+  CHECK(cudnn_graph(shape_with(99)).left_bound == 99);
+}
+
 TEST_CASE("cudnn_layout: the planned workspace never shrinks as rows grow") {
   for (const DType dtype : {DType::f32, DType::bf16}) {
     int64_t before = 0;

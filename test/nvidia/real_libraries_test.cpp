@@ -51,6 +51,8 @@ TEST_CASE("real cuDNN: builds our plans within the planned workspace" * skip_unl
       {"a head size that cuDNN pads even on Hopper", 90, {8, 2, 40}, 5, 100, false},
       {"Llama 3.1 8B on an A100, in several calls", 80, kLlama3, 16, 300, true},
       {"Llama 2 7B on an A100, in a single slot", 80, kLlama2, 1, 2048, false},
+      {"Mistral 7B, past its window", 90, {32, 8, 128, 4096}, 1, 8192, true},
+      {"the self-check's window on an A100", 80, {2, 1, 128, 12}, 2, 131, true},
       {"SmolLM2 on an RTX 4090", 89, {9, 3, 64}, 8, 100, true},
   };
   for (const auto& test : cases) {

@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "temper/check/op_table.hpp"
+#include "temper/cpu/backend.hpp"
 #include "temper/cuda/backend.hpp"
 #include "temper/device/ops.hpp"
 #include "test/sim/sim.hpp"
@@ -54,8 +55,8 @@ class Probe {
     return without_waiting({c}, [&] { ops_.matmul(c, a, b, {.accumulate = true}); });
   }
 
-  std::vector<float> attention(const std::vector<int32_t>& lengths, Heads heads = {2, 1, 16},
-                               DType dtype = DType::bf16) {
+  std::vector<float> attention(const std::vector<int32_t>& lengths, Heads heads = {2, 1, 16}, DType dtype = DType::bf16,
+                               std::initializer_list<int64_t> nan_rows = {}) {
     std::vector<int32_t> starts{0};
     for (const int32_t length : lengths) starts.push_back(starts.back() + length);
     const Tensor device_starts = blank(DType::i32, {1, std::ssize(starts)});
@@ -63,6 +64,9 @@ class Probe {
     const Sequences sequences{device_starts, starts};
     const int64_t rows = round_up(starts.back(), backend_.traits.row_multiple);
     const Tensor qkv = random(dtype, {rows, heads.qkv_width()});
+    const std::vector<uint8_t> nans(qkv.slice_rows(0, 1).bytes(), 0xff);
+    for (const int64_t row : nan_rows)
+      backend_.runtime->upload(qkv.slice_rows(row, 1).data(), nans.data(), std::ssize(nans));
     const Tensor dout = random(dtype, {rows, heads.query_width()});
     const Tensor out = blank(dtype, dout.shape());
     const Tensor lse = blank(DType::f32, {rows, heads.query});
@@ -214,6 +218,37 @@ TEST_CASE("library_paths: a faulty library gives way with one warning, unless it
     };
     CHECK_THROWS_WITH_AS(demand_library(), doctest::Contains(test.reason), RunError);
   }
+}
+
+TEST_CASE("library_paths: a cuDNN that gets windows wrong gives way only where a window hides a key") {
+  const testing::ScopedEnvironment fault("TEMPER_SIM_CUDNN", "wrong_window");
+  Backend portable = open_for("attention", PathChoice::portable);
+  Backend backend = open_for("attention", PathChoice::automatic);
+  CHECK(standard_error_of([&] { Probe(backend).attention({20, 9}, {2, 1, 16, 20}); }) == "");
+  CHECK(path_of(backend, "attention").implementation == "cuDNN stand-in");
+
+  const Heads heads{2, 1, 16, 4};
+  const std::string warning = standard_error_of([&] {
+    CHECK((Probe(backend).attention({20, 9}, heads) == Probe(portable).attention({20, 9}, heads)));
+  });
+  testing::check_contains(warning, {"warning: attention", "with a sliding window", "failed its self-check"});
+}
+
+// A tile that was only masked would spread its NaN, as 0 · NaN.
+TEST_CASE("library_paths: our own kernels never read a tile outside the window") {
+  constexpr int kRows = 5 * 64;
+  const Heads heads{1, 1, 8, 10};
+  const auto check = [&](Backend backend) {
+    const std::vector<float> results = Probe(backend).attention({kRows}, heads, DType::f32, {0, kRows - 1});
+    const float* result = results.data();
+    for (const int64_t width : {8, 1, 8, 8, 8}) {  // out, lse, dq, dk, dv
+      CHECK(std::all_of(result + 128 * width, result + 192 * width, [](float x) { return std::isfinite(x); }));
+      result += kRows * width;
+    }
+    CHECK(std::isnan(results.front()));
+  };
+  check(open_for("attention", PathChoice::portable));
+  for (const int threads : {1, 4}) check(open_cpu_backend(threads));  // its two forms of backward
 }
 
 TEST_CASE("library_paths: what cuDNN is not meant for gives no warning, but fails if it was demanded") {

@@ -25,6 +25,7 @@ class ThreadedRun {
       : backend_(open_capped(set, threads)), arena_(*backend_.runtime, 128 * kMiB, false), dtype_(dtype) {
     run_products();
     run_attention("attention, one long example", {0, 333}, {2, 1, 24});
+    run_attention("attention, in a window", {0, 333}, {2, 1, 24, 70});
     run_attention("attention, uneven examples", {0, 1, 151, 215, 290}, {6, 2, 16});
     run_rows();
     run_optimizer();

@@ -41,6 +41,7 @@ void check_graph(const CudnnGraph& graph, int sm_version) {
   demand(heads % key_heads == 0, "key heads must divide query heads");
   demand(dim % 8 == 0 && dim <= (sm_version / 10 == 9 ? 256 : 128), "this head size is not supported");
   demand(!graph.backward || longest > 1, "backward does not take a longest sequence of 1");
+  demand(graph.left_bound >= 0, "a left bound must be above zero");
   for (const CudnnUid uid : {query_lengths, key_lengths}) {
     demand(tensor(uid).type == CudnnType::i32 && tensor(uid).dims == Dims{slots, 1, 1, 1},
            "lengths are int32, one for each slot");
@@ -130,6 +131,11 @@ class Execution {
   int64_t key_heads() const { return graph_.tensors.at(k).dims[1]; }
   int64_t group() const { return dims_[1] / key_heads(); }
 
+  int64_t first_key(int64_t query) const {
+    const int64_t bound = graph_.left_bound + (fault_ == LibraryFault::wrong_window ? 1 : 0);
+    return graph_.left_bound == 0 ? 0 : std::max<int64_t>(query - bound + 1, 0);
+  }
+
   void check_tables() const {
     for (int64_t slot = 0; slot < dims_[0]; ++slot) {
       demand(length(slot) >= 0 && length(slot) <= dims_[2], "a length is beyond the plan's longest");
@@ -204,12 +210,13 @@ class Execution {
       Rows result(tokens, dim);
       Rows lse(tokens, 1);
       for (int64_t i = 0; i < tokens; ++i) {
-        for (int64_t j = 0; j <= i; ++j) s[j] = graph_.scale * dot(queries[i], keys[j], dim);
-        const double most = *std::max_element(s.begin(), s.begin() + i + 1);
+        const int64_t first = first_key(i);
+        for (int64_t j = first; j <= i; ++j) s[j] = graph_.scale * dot(queries[i], keys[j], dim);
+        const double most = *std::max_element(s.begin() + first, s.begin() + i + 1);
         double total = 0;
-        for (int64_t j = 0; j <= i; ++j) total += std::exp(s[j] - most);
+        for (int64_t j = first; j <= i; ++j) total += std::exp(s[j] - most);
         *lse[i] = most + std::log(total);
-        for (int64_t j = 0; j <= i; ++j) add(result[i], as_bf16(std::exp(s[j] - most)) / total, values[j], dim);
+        for (int64_t j = first; j <= i; ++j) add(result[i], as_bf16(std::exp(s[j] - most)) / total, values[j], dim);
       }
       write(out, slot, head, result);
       write(stats, slot, head, lse);
@@ -231,7 +238,7 @@ class Execution {
       Rows dqueries(tokens, dim);
       for (int64_t i = 0; i < tokens; ++i) {
         const double delta = dot(dresult[i], result[i], dim);
-        for (int64_t j = 0; j <= i; ++j) {
+        for (int64_t j = first_key(i); j <= i; ++j) {
           const double p = std::exp(graph_.scale * dot(queries[i], keys[j], dim) - *lse[i]);
           const double ds = as_bf16(graph_.scale * p * (dot(dresult[i], values[j], dim) - delta));
           add(dqueries[i], ds, keys[j], dim);

@@ -22,13 +22,14 @@ enum class LibraryFault : uint8_t {
   wrong_ungrouped,  // cuDNN's dk is 10% too large, but not with grouped queries
   wrong_far,        // its results are, past an example's first 128 tokens
   overreaching,     // it multiplies a whole tile of 128 values, however short the example
+  wrong_window,     // its window is one key too long
 };
 
 inline LibraryFault library_fault(const char* variable) {
   const std::string value = environment(variable).value_or("none");
   uint8_t index = 0;
   for (const char* name : {"none", "missing", "refusing", "picky", "failing", "wrong", "wrong_backward", "imprecise",
-                           "greedy", "old", "wrong_ungrouped", "wrong_far", "overreaching"}) {
+                           "greedy", "old", "wrong_ungrouped", "wrong_far", "overreaching", "wrong_window"}) {
     if (value == name) return static_cast<LibraryFault>(index);
     ++index;
   }
