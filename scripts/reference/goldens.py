@@ -8,11 +8,13 @@ from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
+import torch
+from bitsandbytes.functional import quantize_4bit
 from safetensors.torch import save_file
 
 from . import trainer
 from .job import ROOT, Job, Row, write_rows
-from .samples import TINY_MODELS, Lora, chain_rows, write_adapter, write_model
+from .samples import FAMILY_MODELS, TINY_MODELS, Lora, chain_rows, write_adapter, write_model
 
 GOLDEN = Path("test/golden")  # the configs name their files from the project's root, where tests run
 SIZE_LIMIT = 600_000
@@ -61,6 +63,25 @@ def write_cases() -> None:
         rows,
         Lora(rank=3, alpha=5, targets=("k_proj", "o_proj", "gate_proj", "down_proj"), rslora=True),
     )
+    for name in ("llama-biases", "mistral", "qwen2", "qwen3-mixed"):
+        model = write_model(GOLDEN / "models" / name, replace(FAMILY_MODELS[name], hidden=16, intermediate=12))
+        write_case(f"full-{name}", Job(model, data, lr=3e-3, weight_decay=0.1, batch_size=4), rows)
+
+
+def write_nf4_sample() -> None:
+    """What bitsandbytes saves: an odd size, two blocks of nested scales, and codes that are typed as bf16."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = {"norm.weight": torch.ones(4)}
+    for name, shape, nested, storage in (
+        ("plain", (5, 13), False, torch.uint8),
+        ("nested", (257, 64), True, torch.uint8),
+        ("bf16_storage", (4, 32), False, torch.bfloat16),
+    ):
+        matrix = torch.rand(shape, generator=generator)
+        codes, state = quantize_4bit(matrix, quant_type="nf4", compress_statistics=nested, quant_storage=storage)
+        tensors[f"{name}.weight"] = codes
+        tensors |= {f"{name}.weight.{key}": part.clone() for key, part in state.as_dict(packed=True).items()}
+    save_file(tensors, GOLDEN / "nf4.safetensors")
 
 
 def main() -> None:
@@ -68,11 +89,14 @@ def main() -> None:
     os.chdir(ROOT)
     shutil.rmtree(GOLDEN, ignore_errors=True)
     write_cases()
-    versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers", "peft"))
+    write_nf4_sample()
+    packages = ("torch", "transformers", "peft", "bitsandbytes")
+    versions = ", ".join(f"{package} {version(package)}" for package in packages)
     (GOLDEN / "README.md").write_text(
         f"Written by `scripts/make-goldens` with {versions}. Do not edit.\n\n"
         "Each folder in `cases/` has a job, and what the reference got from it: each step's metrics, and each\n"
-        "tensor's change over the run. The weights and rows are random.\n"
+        "tensor's change over the run. The weights and rows are random.\n\n"
+        "`nf4.safetensors` holds random matrices as bitsandbytes saves them.\n"
     )
     size = sum(file.stat().st_size for file in GOLDEN.rglob("*") if file.is_file())
     print(f"{GOLDEN}: {size:,} bytes")

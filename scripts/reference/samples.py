@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from .job import NO_LOSS, Row
 from .trainer import load_model
@@ -31,6 +31,8 @@ class Shape:
     spelling: int = 4  # the major version of transformers whose config.json this has
     dtype: str = "bfloat16"
     shard_size: str = "1GB"
+    family: str = "llama"  # the model_type
+    options: dict[str, object] = field(default_factory=dict)  # further keys of config.json
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,38 @@ TINY_MODELS = {
     "llama3-v5": Shape(heads=2, kv_heads=1, head_dim=16, theta=5000, rope_scaling=_LLAMA3_ROPE, spelling=5),
 }
 
+_MIXED_LAYERS = ["sliding_attention", "full_attention", "sliding_attention"]
+
+# Every window is shorter than most rows.
+FAMILY_MODELS = {
+    "llama-biases": Shape(kv_heads=2, options={"attention_bias": True, "mlp_bias": True}),
+    "mistral": Shape(family="mistral", kv_heads=2, options={"sliding_window": 7}),
+    "mistral-mixed": Shape(
+        family="mistral", layers=3, kv_heads=1, spelling=5, options={"sliding_window": 20, "layer_types": _MIXED_LAYERS}
+    ),
+    "qwen2": Shape(
+        family="qwen2",
+        kv_heads=2,
+        tied=True,
+        options={"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1},
+    ),
+    "qwen2-window-off": Shape(family="qwen2", kv_heads=1, options={"sliding_window": 5, "max_window_layers": 0}),
+    "qwen3": Shape(family="qwen3", kv_heads=2, head_dim=16, tied=True, norm_eps=1e-2),
+    "qwen3-mixed": Shape(
+        family="qwen3",
+        layers=3,
+        kv_heads=2,
+        head_dim=12,
+        spelling=5,
+        options={"attention_bias": True, "use_sliding_window": True, "sliding_window": 9, "layer_types": _MIXED_LAYERS},
+    ),
+}
+
 
 def write_model(folder: Path, shape: Shape) -> str:
-    """Weights are large enough for attention to be sharp, so that a wrong rotation shows. No norm is all ones."""
-    config = LlamaConfig(
+    """Weights are large enough for attention to be sharp, so that a wrong rotation shows. No vector is 0 or 1."""
+    config = AutoConfig.for_model(
+        shape.family,
         hidden_size=shape.hidden,
         intermediate_size=shape.intermediate,
         num_hidden_layers=shape.layers,
@@ -81,11 +111,14 @@ def write_model(folder: Path, shape: Shape) -> str:
         tie_word_embeddings=shape.tied,
         max_position_embeddings=256,
         rope_parameters={"rope_theta": float(shape.theta), **shape.rope_scaling},
+        **shape.options,
     )
-    model = LlamaForCausalLM(config)
+    model = AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
+    for name, parameter in model.named_parameters():
+        if name.endswith(".bias"):
+            parameter.data.normal_(std=0.5, generator=generator)
+        elif parameter.ndim == 1:
             parameter.data.uniform_(0.5, 1.5, generator=generator)
         else:
             parameter.data.normal_(std=parameter.shape[1] ** -0.5, generator=generator)
@@ -98,7 +131,9 @@ def write_model(folder: Path, shape: Shape) -> str:
 def _respell_as_version_4(path: Path, shape: Shape) -> None:
     config = json.loads(path.read_text())
     del config["rope_parameters"], config["transformers_version"]
-    if shape.head_dim * shape.heads == shape.hidden:
+    config.pop("layer_types", None)
+    config.update(shape.options)  # as they were given: version 5 nulls a window that is not in use
+    if shape.head_dim * shape.heads == shape.hidden and shape.family != "qwen3":
         del config["head_dim"]
     config.update(rope_theta=shape.theta, rope_scaling=shape.rope_scaling or None, torch_dtype=config.pop("dtype"))
     path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")

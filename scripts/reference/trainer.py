@@ -56,10 +56,11 @@ def _chunks(rows: Sequence[Row], size: int) -> list[Sequence[Row]]:
 
 
 def _adamw(model: torch.nn.Module, job: Job) -> torch.optim.Optimizer:
-    trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    """As in transformers' Trainer, norms and biases do not decay."""
+    trainable = [p for p in model.parameters() if p.requires_grad]
     groups = [
-        {"params": [p for name, p in trainable if "norm" not in name], "weight_decay": job.weight_decay},
-        {"params": [p for name, p in trainable if "norm" in name], "weight_decay": 0.0},
+        {"params": [p for p in trainable if p.ndim > 1], "weight_decay": job.weight_decay},
+        {"params": [p for p in trainable if p.ndim == 1], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, lr=job.lr, betas=job.betas, eps=job.eps, fused=True)
 
