@@ -1,12 +1,14 @@
-#include <array>
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
+#include <exception>
 
 #include "src/cli/commands.hpp"
 #include "temper/core/error.hpp"
 #include "temper/core/log.hpp"
 #include "temper/core/text.hpp"
+#include "temper/parallel/world.hpp"
 
 namespace temper::cli {
 namespace {
@@ -55,22 +57,63 @@ int run(std::vector<std::string> words) {
   return status;
 }
 
+struct Failure {
+  int status;
+  std::string message;
+};
+
+Failure current_failure() {
+  if (!std::current_exception()) return {kFailed, "a fault in Temper itself, which is worth reporting: it terminated"};
+  try {
+    throw;
+  } catch (const InputError& error) {
+    return {kBadInput, error.what()};
+  } catch (const std::bad_alloc&) {
+    return {kFailed, "out of host memory"};
+  } catch (const std::logic_error& error) {
+    return {kFailed, fmt::format("a fault in Temper itself, which is worth reporting: {}", error.what())};
+  } catch (const std::exception& error) {
+    return {kFailed, error.what()};
+  }
+}
+
+int run_alone(std::vector<std::string> words) {
+  try {
+    return run(std::move(words));
+  } catch (const std::exception&) {
+    const Failure failure = current_failure();
+    log::line("error: " + failure.message);
+    return failure.status;
+  }
+}
+
+// Nothing catches an exception here, so nothing is unwound: a destructor that waits for the GPU could wait for ever,
+// behind a collective that the other ranks will never join.
+int run_as_rank(std::vector<std::string> words) {
+  std::set_terminate([] {
+    const Failure failure = current_failure();
+    world::fail(failure.status, failure.message);
+  });
+  world::take_rank_from_launcher();
+  const int status = run(std::move(words));
+  world::leave();
+  return status;
+}
+
+// Training and `doctor` do. Anything else is for the first process alone.
+bool uses_every_rank(const std::vector<std::string>& words) {
+  const auto asks_for_help = [](const std::string& word) { return word == "--help" || word == "-h"; };
+  if (words.empty() || std::ranges::any_of(words, asks_for_help)) return false;
+  return words.front() == kDoctorCommand.name ||
+         std::ranges::none_of(kCommands, [&](const Command* command) { return command->name == words.front(); });
+}
+
 }  // namespace
 }  // namespace temper::cli
 
 int main(int argc, char** argv) {
   using namespace temper;
-  try {
-    return cli::run({argv + 1, argv + argc});
-  } catch (const InputError& error) {
-    log::info("error: {}", error.what());
-    return cli::kBadInput;
-  } catch (const std::bad_alloc&) {
-    log::line("error: out of host memory");
-  } catch (const std::logic_error& error) {
-    log::info("error: a fault in Temper itself, which is worth reporting: {}", error.what());
-  } catch (const std::exception& error) {
-    log::info("error: {}", error.what());
-  }
-  return cli::kFailed;
+  std::vector<std::string> words(argv + 1, argv + argc);
+  if (world::launched() && cli::uses_every_rank(words)) return cli::run_as_rank(std::move(words));
+  return !world::launched() || world::launched_first() ? cli::run_alone(std::move(words)) : 0;
 }

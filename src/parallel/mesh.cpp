@@ -1,22 +1,90 @@
 #include "temper/parallel/mesh.hpp"
 
+#include <fmt/ranges.h>
+
+#include "src/parallel/mpi_transport.hpp"
+#include "temper/parallel/world.hpp"
+
 namespace temper {
+namespace {
+
+// "1, 2, 3 or 6"
+std::string list_divisors(int64_t n) {
+  std::vector<int64_t> smaller;
+  for (int64_t d = 1; d < n; ++d) {
+    if (n % d == 0) smaller.push_back(d);
+  }
+  return smaller.empty() ? "1" : fmt::format("{} or {}", fmt::join(smaller, ", "), n);
+}
+
+// The group of `size` ranks, `stride` apart, that has `rank` in it.
+struct RankGroup {
+  int rank;
+  int size;
+  int stride;
+
+  int place() const { return rank / stride % size; }
+
+  std::vector<int> members() const {
+    std::vector<int> ranks(size);
+    for (int i = 0; i < size; ++i) ranks[i] = rank + (i - place()) * stride;
+    return ranks;
+  }
+};
+
+template <class Connect>
+Mesh build_mesh(MeshShape shape, int rank, Connect connect) {
+  return {.replicas = connect(RankGroup{rank, shape.replicas, shape.shards * shape.tensor}),
+          .shards = connect(RankGroup{rank, shape.shards, shape.tensor}),
+          .tensor = connect(RankGroup{rank, shape.tensor, 1}),
+          .all = connect(RankGroup{rank, shape.ranks(), 1})};
+}
+
+}  // namespace
 
 MeshShape mesh_shape(const Config& config, int ranks) {
-  const auto tensor = static_cast<int>(config.parallel.tensor);
-  const auto replicas = static_cast<int>(config.parallel.replicas);
-  if (config.parallel.strategy == Strategy::ddp) return {ranks / tensor, 1, tensor};
-  return {replicas, ranks / tensor / replicas, tensor};
+  const int64_t tensor = config.parallel.tensor;
+  const int64_t replicas = config.parallel.replicas;
+  if (ranks == 1 && (tensor > 1 || replicas > 1)) {
+    throw InputError(
+        "parallel.tensor = {} and parallel.replicas = {} need {} ranks, but there is one; use mpirun -np {}", tensor,
+        replicas, tensor * replicas, tensor * replicas);
+  }
+  if (ranks % tensor != 0) {
+    throw InputError("parallel.tensor = {} does not divide the {} ranks; use {}", tensor, ranks, list_divisors(ranks));
+  }
+  const auto data_ranks = static_cast<int>(ranks / tensor);
+  const std::string data = tensor == 1 ? fmt::format("{} ranks", ranks)
+                                       : fmt::format("{} data ranks ({} / parallel.tensor)", data_ranks, ranks);
+  if (config.parallel.strategy == Strategy::ddp) {
+    if (replicas != 1 && replicas != data_ranks) {
+      throw InputError(
+          "parallel.replicas = {}, but with parallel.strategy = ddp each of the {} is a replica; leave it out, or use "
+          "fsdp to shard within replicas",
+          replicas, data);
+    }
+    return {data_ranks, 1, static_cast<int>(tensor)};
+  }
+  if (data_ranks % replicas != 0) {
+    throw InputError("parallel.replicas = {} does not divide the {}; use {}", replicas, data,
+                     list_divisors(data_ranks));
+  }
+  return {static_cast<int>(replicas), static_cast<int>(data_ranks / replicas), static_cast<int>(tensor)};
 }
 
 Mesh dry_mesh(MeshShape shape, int rank) {
-  const auto group = [](int place, int size) { return Communicator(place, size, Communicator::Library::dry, nullptr); };
-  return {.replicas = group(rank / shape.tensor / shape.shards, shape.replicas),
-          .shards = group(rank / shape.tensor % shape.shards, shape.shards),
-          .tensor = group(rank % shape.tensor, shape.tensor),
-          .all = group(rank, shape.ranks())};
+  return build_mesh(shape, rank, [](RankGroup group) {
+    return Communicator(group.place(), group.size, Communicator::Library::dry, nullptr);
+  });
 }
 
-Mesh connect_mesh(MeshShape shape, Backend& /*backend*/) { return dry_mesh(shape, 0); }
+Mesh connect_mesh(MeshShape shape, Backend& backend) {
+  require(shape.ranks() == world::size(), "a mesh of {} ranks in a world of {}", shape.ranks(), world::size());
+  require(backend.cuda_device < 0 || shape.ranks() == 1, "GPUs have no transport");
+  return build_mesh(shape, world::rank(), [&](RankGroup group) {
+    if (group.size == 1) return Communicator();
+    return Communicator(group.place(), group.size, Communicator::Library::mpi, make_mpi_transport(group.members()));
+  });
+}
 
 }  // namespace temper
