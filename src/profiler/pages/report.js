@@ -1,0 +1,177 @@
+// The verdict. `data` is the JSON of `trace summary`, with `flame`, `parts` and `settings`.
+
+const PART_COLORS = {
+  gemm: "var(--blue)",
+  attention: "var(--violet)",
+  other_kernels: "var(--teal)",
+  exposed_communication: "var(--red)",
+  data_wait: "var(--amber)",
+  idle: "var(--grey)",
+};
+const OPS_AT_FIRST = 10;
+const MOST_STEPS_SHOWN = 20;
+const FRAME_HEIGHT = 24;
+const THINNEST_FRAME = 0.001; // of the graph's width
+
+const ofStep = (time) => formatShare(time, data.step_us);
+
+function splitBar(step, longest) {
+  const segment = ({ key, label }) => {
+    const time = step.split_us[key];
+    const node = element("div", { style: { flex: `${time / step.step_us} 1 0`, background: PART_COLORS[key] } });
+    return withTooltip(node, label, [["time", formatTime(time)], ["of the step", formatShare(time, step.step_us)]]);
+  };
+  const segments = data.parts.filter(({ key }) => step.split_us[key] > 0).map(segment);
+  return element("div.bar", { style: { width: formatShare(step.step_us, longest) } }, ...segments);
+}
+
+function showSplit() {
+  const { steps, split_us: split } = data;
+  const busy = split.gemm + split.attention + split.other_kernels;
+  byId("step-time").textContent = `A step takes ${formatTime(data.step_us)}`;
+  byId("step-remark").textContent =
+    `${ofStep(busy)} of it in kernels` + (steps.length > 1 ? `; the mean of ${steps.length} steps` : "");
+  byId("split").append(splitBar(data, data.step_us));
+  const entry = ({ key, label }) => legendEntry(PART_COLORS[key], label, ofStep(split[key]), formatTime(split[key]));
+  fill(byId("legend"), data.parts.map(entry));
+  if (steps.length === 1) return;
+  const shown = steps.slice(0, MOST_STEPS_SHOWN);
+  const longest = Math.max(...shown.map((step) => step.step_us));
+  for (const step of shown) {
+    byId("steps").append(
+      element("span.soft", `step ${step.number}`),
+      splitBar(step, longest),
+      element("span.soft", formatTime(step.step_us)),
+    );
+  }
+  if (shown.length < steps.length) byId("steps").append(element("span.soft", `and ${steps.length - shown.length} more`));
+}
+
+function lossCard(loss, index) {
+  return element(
+    "section",
+    element("p.cost", element("b", formatTime(loss.time_us)), element("span.soft", `${ofStep(loss.time_us)} of the step`)),
+    element("h3", `Loss ${index + 1}: ${loss.what}`),
+    element("p", loss.setting ? element("code", loss.setting) : "No setting helps:"),
+    element("p.advice", `${loss.advice}.`),
+  );
+}
+
+function workRow(selector, label, work, color) {
+  const rate = (amount, unit) => (amount > 0 ? formatRate((amount / work.time_us) * 1e6, unit) : "");
+  const share = work.share_of_ceiling;
+  const rated = share !== null;
+  const arithmetic = rated && work.flops / data.ceilings.flops_per_second > work.bytes / data.ceilings.bytes_per_second;
+  return element(
+    selector,
+    element("td", { title: work.name }, ...label),
+    element("td", formatCount(work.calls)),
+    element("td", formatTime(work.time_us)),
+    element("td", ofStep(work.time_us)),
+    element("td.rated", rate(work.flops, "FLOP")),
+    element("td.rated", rate(work.bytes, "B")),
+    element("td.rated.soft", rated ? (arithmetic ? "arithmetic" : "memory") : ""),
+    element("td.rated", ...(rated ? [`${Math.round(100 * share)}%`, meter(share, color)] : [])),
+  );
+}
+
+// The op's row, which opens into a row for each place that calls it.
+function opRows(op) {
+  const color = PART_COLORS[op.part];
+  const row = workRow("tr.op", [swatch(color), op.name], op, color);
+  const places = [...op.places].sort((a, b) => b.time_us - a.time_us);
+  const rows = places.map((place) => workRow("tr.place", [`in ${place.name}`], place, color));
+  const show = (open) => rows.forEach((place) => (place.hidden = !open));
+  show(false);
+  row.tabIndex = 0;
+  row.onclick = () => show(row.classList.toggle("open"));
+  row.onkeydown = (event) => event.key === "Enter" && row.click();
+  return [row, ...rows];
+}
+
+function showOps() {
+  const { ops, ceilings } = data;
+  byId("ceilings").textContent = ceilings
+    ? `Against this device's measured ${formatRate(ceilings.flops_per_second, "FLOP")} and ` +
+      `${formatRate(ceilings.bytes_per_second, "B")}. An op that stays in cache can pass 100%.`
+    : "The trace has no measured ceilings.";
+  byId("ops").parentElement.classList.toggle("unrated", !ops.some((op) => op.flops > 0 || op.bytes > 0));
+  fill(byId("ops"), ops.slice(0, OPS_AT_FIRST).flatMap(opRows));
+  const more = byId("more-ops");
+  more.hidden = ops.length <= OPS_AT_FIRST;
+  more.textContent = `Show all ${ops.length}`;
+  more.onclick = () => {
+    for (const op of ops.slice(OPS_AT_FIRST)) byId("ops").append(...opRows(op));
+    more.hidden = true;
+  };
+}
+
+function flameTree() {
+  const nodes = data.flame.map(([parent, name, time, calls, part]) => ({ parent, name, time, calls, part, children: [] }));
+  for (const node of [...nodes].reverse()) {
+    node.parent = nodes[node.parent];
+    if (!node.parent) continue;
+    node.parent.time += node.time;
+    node.parent.children.unshift(node);
+  }
+  return nodes[0];
+}
+
+function showFlame(focus) {
+  const frames = [];
+  let rows = 0;
+  const addFrame = (node, row, left, width) => {
+    const style = { top: `${row * FRAME_HEIGHT}px`, left: `${100 * left}%`, width: `${100 * width}%` };
+    if (node.part) style.background = PART_COLORS[node.part];
+    const onclick = () => showFlame(node);
+    const frame = element(node.part ? "div.frame.work" : "div.frame", { style, onclick }, width > 0.025 ? node.name : "");
+    const facts = [["time", formatTime(node.time)], ["of the step", ofStep(node.time)]];
+    if (node.calls > 0) facts.push(["calls", formatCount(node.calls)]);
+    frames.push(withTooltip(frame, node.name, facts));
+    rows = Math.max(rows, row + 1);
+    return frame;
+  };
+  const addSubtree = (node, row, left) => {
+    const width = node.time / focus.time;
+    if (!(width >= THINNEST_FRAME)) return;
+    addFrame(node, row, left, width);
+    for (const child of node.children) {
+      addSubtree(child, row + 1, left);
+      left += child.time / focus.time;
+    }
+  };
+  const outer = [];
+  for (let node = focus.parent; node; node = node.parent) outer.unshift(node);
+  outer.forEach((node, row) => addFrame(node, row, 0, 1).classList.add("outer"));
+  addSubtree(focus, outer.length, 0);
+  hideTooltip();
+  fill(byId("flame"), frames);
+  // It never shrinks, so that the page does not jump under the pointer.
+  byId("flame").style.height = `${Math.max(rows * FRAME_HEIGHT, byId("flame").offsetHeight)}px`;
+}
+
+function stepsNamed() {
+  const [first, last] = [data.steps[0].number, data.steps.at(-1).number];
+  if (first === null) return "";
+  return first === last ? `ProfilerStep#${first}` : `ProfilerStep#${first} to #${last}`;
+}
+
+showHeader(
+  "where the time went",
+  data.run || data.file,
+  [
+    data.device,
+    data.dtype,
+    data.ranks > 1 && `rank ${data.rank} of ${data.ranks}`,
+    stepsNamed(),
+    data.kernels > 0 && `${formatCount(data.kernels)} kernels, ${formatCount(data.kernels_tied)} tied to an op`,
+  ],
+  data.notes,
+);
+showSplit();
+fill(byId("losses"), data.losses.map(lossCard));
+showOps();
+showFlame(flameTree());
+const settings = Object.entries(data.settings);
+byId("settings").textContent = settings.map(([key, value]) => `${key} = ${value}`).join("\n");
+byId("settings-card").hidden = settings.length === 0;

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+namespace temper::trace {
+
+// What a moment is spent on. Where several go on at once it counts for the first, so communication and copies count
+// only where no kernel hides them, and the host's data and logging ranges only where the device has nothing to do.
+enum class Activity : uint8_t { gemm, attention, other, communication, copy, data, logging, idle };
+inline constexpr size_t kActivities = 8;
+
+// Nanoseconds by activity.
+struct Split {
+  std::array<double, kActivities> times{};
+
+  double& operator[](Activity activity) { return times[static_cast<size_t>(activity)]; }
+  double operator[](Activity activity) const { return times[static_cast<size_t>(activity)]; }
+  double total() const;
+  std::array<double, 6> parts() const;  // as in kParts
+};
+
+struct PartName {
+  std::string_view key;
+  std::string_view label;
+};
+inline constexpr std::array<PartName, 6> kParts{{{"gemm", "GEMM"},
+                                                 {"attention", "attention"},
+                                                 {"other_kernels", "other kernels"},
+                                                 {"exposed_communication", "exposed communication"},
+                                                 {"data_wait", "data wait"},
+                                                 {"idle", "idle"}}};
+
+size_t part_of(Activity activity);  // in kParts: copies are other kernels, and logging is idle
+
+// A step as the device lives it: from when the step before is done there until its own work is. Steps do not overlap.
+struct Step {
+  int64_t number = -1;  // the n of ProfilerStep#n; -1 for the whole of a trace that marks no steps
+  int64_t begin = 0;
+  int64_t end = 0;
+  Split split;
+};
+
+// Gives each moment of each step to one activity.
+class StepSplitter {
+ public:
+  explicit StepSplitter(std::vector<Step>& steps);
+
+  void add(Activity activity, int64_t begin, int64_t end);  // in the order of `begin`
+  void finish();
+
+ private:
+  void advance(int64_t to);
+
+  std::vector<Step>& steps_;
+  size_t step_ = 0;
+  int64_t now_ = INT64_MIN;
+  std::array<int64_t, kActivities> until_{};  // each activity goes on from now_ to here
+};
+
+// The length of the union of intervals, given in the order of `begin`.
+class Coverage {
+ public:
+  void add(int64_t begin, int64_t end);
+  double total() const { return static_cast<double>(total_); }
+
+ private:
+  int64_t until_ = INT64_MIN;
+  int64_t total_ = 0;
+};
+
+}  // namespace temper::trace

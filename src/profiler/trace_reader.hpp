@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "temper/core/file.hpp"
+
+// Reads Chrome traces, Temper's and PyTorch's, gzipped or not, an event at a time and in fixed memory.
+// Bad, cut or foreign input is an InputError that names the place.
+namespace temper::trace {
+
+// What a trace says outside its events.
+struct Header {
+  std::optional<int> rank;
+  int ranks = 1;
+  int64_t base_time = 0;  // nanoseconds that every event's time counts from
+  std::string device;
+  bool merged = false;  // written by `trace merge`
+
+  bool ours = false;  // the rest is known only if so
+  std::string run;
+  std::string dtype;
+  bool cuda = false;
+  double peak_flops = 0;  // a second, as measured; 0 if unknown
+  double peak_bytes = 0;
+  std::map<std::string, std::string> settings;  // values as TOML
+  std::string cut;
+};
+
+// Times are nanoseconds. What an event lacks is empty or 0.
+struct Event {
+  std::string phase;  // "X" for a slice, which always has both times
+  std::string category;
+  std::string name;
+  std::string process;  // these three are a number's text, or a string after a '"'
+  std::string thread;
+  std::string id;
+  std::optional<int64_t> time;
+  std::optional<int64_t> duration;
+
+  // From its args.
+  int64_t external_id = 0;
+  int64_t correlation = 0;
+  double flops = 0;
+  double bytes = 0;
+  double rows = 0;    // the first number of "Input Dims"
+  std::string label;  // what a metadata event names its track
+
+  std::string rest;  // with Keep::text, all members but pid, ts and id as they were written, each after a comma
+};
+
+enum class Keep : uint8_t { fields, text };
+
+// `header` has what came before the events. The event is valid during the call.
+using Visitor = std::function<void(const Event& event, const Header& header)>;
+
+Header read_trace(const fs::path& path, const Visitor& visit, Keep keep = Keep::fields);
+Header read_trace_bytes(std::string_view bytes, const std::string& origin, const Visitor& visit,
+                        Keep keep = Keep::fields);
+
+// The file itself, or a folder's traces: its *.pt.trace.json[.gz], and if it has none, its *.json[.gz].
+std::vector<fs::path> files_in(const fs::path& path);
+
+}  // namespace temper::trace
