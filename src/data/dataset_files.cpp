@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <set>
 
-#include "src/data/row_source.hpp"
+#include "src/data/file_kind.hpp"
+#include "src/data/row.hpp"
 #include "temper/core/text.hpp"
 #include "temper/formats/repository.hpp"
 
@@ -58,7 +60,9 @@ bool is_metadata(const fs::path& file) {
   const auto is_hidden = [](const fs::path& part) {
     return part.string().starts_with('.') || part.string().starts_with("__");
   };
-  return std::ranges::count(kNames, lowercase(file.filename().string())) > 0 || std::ranges::any_of(file, is_hidden);
+  constexpr std::array kNotes{"readme", "license", "licence", "notice", "changelog", "citation", "requirements"};
+  return std::ranges::count(kNames, lowercase(file.filename().string())) > 0 ||
+         std::ranges::count(kNotes, lowercase(file.stem().string())) > 0 || std::ranges::any_of(file, is_hidden);
 }
 
 enum class Split : uint8_t { unnamed, training, held_out, both };
@@ -105,38 +109,52 @@ std::vector<std::string> training_split(const std::string& repository, const std
                    repository, quote_list(data_files));
 }
 
-// "a/train" for a/train.jsonl and a/train.jsonl.gz alike.
-std::string without_data_extensions(std::string file) {
-  while (has_data_extension(file)) file.resize(file.rfind('.'));
-  return file;
+// Beside files of rows, a .txt or .bin file is more likely a note or a by-product; beside token files, their source.
+std::vector<std::string> likeliest_kind(std::vector<std::string> files) {
+  const auto doubt = [](const std::string& file) {
+    const FileKind kind = kind_by_extension(file);
+    return kind == FileKind::text ? 2 : kind == FileKind::tokens ? 1 : 0;
+  };
+  const int least = doubt(std::ranges::min(files, {}, doubt));
+  std::erase_if(files, [&](const std::string& file) { return doubt(file) > least; });
+  return files;
+}
+
+// Files that differ only in extension hold the same rows, so one of them is read: JSON before tables, plain before
+// gzip.
+std::set<std::string> one_of_each(const fs::path& repository, std::vector<std::string> files) {
+  const auto rank = [](const std::string& file) {
+    return std::pair(kind_by_extension(file), has_gzip_extension(file));
+  };
+  std::ranges::stable_sort(files, {}, rank);
+  std::map<std::string, std::string> by_stem;
+  std::set<std::string> chosen;
+  for (const std::string& file : files) {
+    const auto [first, is_new] = by_stem.emplace(without_data_extensions(file), file);
+    if (is_new) {
+      check_readable_extension(repository / file);
+      chosen.insert(file);
+    } else if (rank(file) == rank(first->second)) {
+      throw InputError("dataset.path: {} is there with two extensions; give the path of one",
+                       (repository / first->first).string());
+    }
+  }
+  return chosen;
 }
 
 DatasetFiles files_of_repository(Repository& repository) {
   const std::vector<std::string> all = repository.list();
   std::vector<std::string> data_files;
-  std::ranges::copy_if(all, std::back_inserter(data_files),
-                       [](const std::string& file) { return has_data_extension(file) && !is_metadata(file); });
+  std::ranges::copy_if(all, std::back_inserter(data_files), [](const std::string& file) {
+    return kind_by_extension(file) != FileKind::unknown && !is_metadata(file);
+  });
   if (data_files.empty()) {
-    throw InputError("dataset.path: {} has no .json or .jsonl data file; its files: {}", repository.name(),
-                     quote_list(all));
+    throw InputError("dataset.path: {} has no .jsonl, .json, .csv, .tsv, .txt, .bin or .npy data file; its files: {}",
+                     repository.name(), quote_list(all));
   }
   const auto full_name = [&](const std::string& file) { return (fs::path(repository.name()) / file).string(); };
-
-  // Files that differ only in extension hold the same rows, so one of them is read.
-  const std::vector<std::string> split = training_split(repository.name(), data_files);
-  std::set<std::string> chosen;
-  std::set<std::string> stems;
-  for (const std::string& file : split) {
-    if (!has_readable_extension(file)) continue;
-    chosen.insert(file);
-    if (!stems.insert(without_data_extensions(file)).second) {
-      throw InputError("dataset.path: {} is there with two extensions; give the path of one",
-                       full_name(without_data_extensions(file)));
-    }
-  }
-  for (const std::string& file : split) {
-    if (!stems.contains(without_data_extensions(file))) check_readable_extension(full_name(file));
-  }
+  const std::set<std::string> chosen =
+      one_of_each(repository.name(), training_split(repository.name(), likeliest_kind(data_files)));
 
   DatasetFiles files;
   const std::vector<std::string> names(chosen.begin(), chosen.end());
@@ -153,7 +171,8 @@ DatasetFiles find_dataset_files(const std::string& path) {
   std::error_code error;
   const fs::file_status status = fs::status(path, error);
   if (!fs::exists(status) && path.find_first_of("*?[{") != std::string::npos) return files_of_glob(path);
-  if (fs::exists(status) ? !fs::is_directory(status) : has_data_extension(path)) return {.read = {{path, path}}};
+  const bool named_as_file = kind_by_extension(path) != FileKind::unknown || has_gzip_extension(path);
+  if (fs::exists(status) ? !fs::is_directory(status) : named_as_file) return {.read = {{path, path}}};
   return files_of_repository(*open_repository(path, RepositoryKind::dataset, "dataset.path"));
 }
 

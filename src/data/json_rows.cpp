@@ -2,14 +2,13 @@
 
 #include <algorithm>
 
+#include "src/data/line_rows.hpp"
 #include "temper/core/text.hpp"
 
 namespace temper {
 namespace {
 
 constexpr std::string_view kJsonBlanks = " \t\r\n";
-
-bool is_line_break(char c) { return c == '\n' || c == '\r'; }
 
 // Follows JSON's strings and brackets a byte at a time. Whether the text is valid is left to the parser.
 class JsonNesting {
@@ -37,27 +36,23 @@ class JsonNesting {
   bool escaped_ = false;
 };
 
-class JsonRows : public RowSource {
+class JsonLines : public LineRows {
  public:
-  JsonRows(TextStream stream, std::string name) : stream_(std::move(stream)), name_(std::move(name)) {
-    const std::optional<char> first = skip_blanks();
-    if (first == '[') {
-      layout_ = Layout::array;
-      advance(1);
-    } else if (first == '{') {
-      const std::string_view rest = stream_.peek().substr(1);
-      const size_t next = rest.find_first_not_of(" \t");
-      if (next != std::string_view::npos && is_line_break(rest[next])) layout_ = Layout::indented_objects;
-    }
+  using LineRows::LineRows;
+
+  Row parse(const RawRow& raw) const override { return {parse_row_json(raw.text, name(), raw.line), place(raw)}; }
+};
+
+// Rows that end where their brackets do: an array's elements, or objects one after another.
+class BracketedJsonRows : public RowSource {
+ public:
+  explicit BracketedJsonRows(TextStream stream) : stream_(std::move(stream)), in_array_(skip_blanks() == '[') {
+    if (in_array_) stream_.consume(1);
   }
 
   std::optional<RawRow> next() override {
-    if (layout_ == Layout::array ? !reach_element() : !skip_blanks()) return std::nullopt;
-    RawRow row{.line = line_, .column = column_, .number = ++rows_};
-    if (layout_ == Layout::lines) {
-      read_until(row, is_line_break);
-      return row;
-    }
+    if (in_array_ ? !reach_element() : !skip_blanks()) return std::nullopt;
+    RawRow row{.line = stream_.line(), .column = stream_.column(), .number = ++rows_};
     // A line break inside a string means a lost quote, so stop there for the parser to say so.
     read_until(row, [nesting = JsonNesting(), started = false, ended = false](char c) mutable {
       if (ended || (started && nesting.at_depth(0) && (c == ',' || c == ']'))) return true;
@@ -70,33 +65,20 @@ class JsonRows : public RowSource {
   }
 
   Row parse(const RawRow& raw) const override {
-    return {parse_row_json(raw.text, name_, raw.line, raw.column), place(raw)};
+    return {parse_row_json(raw.text, stream_.name(), raw.line, raw.column), place(raw)};
   }
 
  private:
-  enum class Layout : uint8_t { lines, array, indented_objects, after_array };
-
   // A whole array may be on one line, so its rows are numbered too.
   std::string place(const RawRow& row) const {
-    return layout_ == Layout::lines ? fmt::format("{}:{}", name_, row.line)
-                                    : fmt::format("{}:{} (row {})", name_, row.line, row.number);
-  }
-
-  // Consumes bytes that peek() has shown. A line ends with LF, CRLF or CR.
-  void advance(size_t bytes) {
-    for (const char c : stream_.peek().substr(0, bytes)) {
-      if (c == '\r' || (c == '\n' && previous_ != '\r')) ++line_;
-      column_ = is_line_break(c) ? 1 : column_ + 1;
-      previous_ = c;
-    }
-    stream_.consume(bytes);
+    return fmt::format("{}:{} (row {})", stream_.name(), row.line, row.number);
   }
 
   // The next byte that is not blank, left unconsumed.
   std::optional<char> skip_blanks() {
     for (std::string_view block; !(block = stream_.peek()).empty();) {
       const size_t at = block.find_first_not_of(kJsonBlanks);
-      advance(std::min(at, block.size()));
+      stream_.consume(std::min(at, block.size()));
       if (at != std::string_view::npos) return block[at];
     }
     return std::nullopt;
@@ -108,11 +90,8 @@ class JsonRows : public RowSource {
       size_t length = 0;
       while (length < block.size() && !is_past_row(block[length])) ++length;
       row.text += block.substr(0, length);
-      advance(length);
-      if (std::ssize(row.text) > kMaxRowBytes) {
-        throw InputError("{}: the row that starts {} is longer than the limit of {}{}", place(row), quote(row.text),
-                         format_bytes(kMaxRowBytes), layout_ == Layout::lines ? "" : ", or lacks a closing bracket");
-      }
+      stream_.consume(length);
+      if (std::ssize(row.text) > kMaxRowBytes) refuse_long_row(place(row), row.text, ", or lacks a closing bracket");
       if (length < block.size()) return;
     }
   }
@@ -121,14 +100,14 @@ class JsonRows : public RowSource {
   bool reach_element() {
     const std::optional<char> next = skip_blanks();
     if (next == ']') {
-      advance(1);
-      layout_ = Layout::after_array;
+      stream_.consume(1);
+      in_array_ = false;
       if (skip_blanks()) reject_here("the end of the file after the array");
       return false;
     }
     if (rows_ > 0) {
       if (next != ',') reject_here("',' or ']'");
-      advance(1);
+      stream_.consume(1);
     }
     if (const std::optional<char> first = skip_blanks(); !first || first == ']' || first == ',')
       reject_here(rows_ > 0 ? "a row after the comma" : "a row");
@@ -136,25 +115,31 @@ class JsonRows : public RowSource {
   }
 
   [[noreturn]] void reject_here(std::string_view expected) {
-    const std::string_view rest = stream_.peek().substr(0, 60);
+    const std::string_view rest = stream_.peek(60).substr(0, 60);
     throw InputError(
-        "{}:{}:{}: invalid JSON: expected {}, but {}", name_, line_, column_, expected,
+        "{}:{}:{}: invalid JSON: expected {}, but {}", stream_.name(), stream_.line(), stream_.column(), expected,
         rest.empty() ? "the file is cut short" : "found " + quote(rest.substr(0, rest.find_first_of("\r\n"))));
   }
 
   TextStream stream_;
-  std::string name_;
-  Layout layout_ = Layout::lines;
-  int64_t line_ = 1;
-  int64_t column_ = 1;
+  bool in_array_;
   int64_t rows_ = 0;
-  char previous_ = 0;
 };
+
+// Whether the first row is an array, or an object whose first line is open-ended: in JSON Lines, it would be closed.
+bool is_bracketed(std::string_view head) {
+  head.remove_prefix(std::min(head.find_first_not_of(kJsonBlanks), head.size()));
+  const std::string_view line = head.substr(0, line_length(head));
+  const size_t last = line.find_last_not_of(kJsonBlanks);
+  if (head.starts_with('[')) return true;
+  return !line.empty() && line.size() < head.size() && (line[last] == '{' || line[last] == '[');
+}
 
 }  // namespace
 
-std::unique_ptr<RowSource> open_json_rows(TextStream stream, std::string name) {
-  return std::make_unique<JsonRows>(std::move(stream), std::move(name));
+std::unique_ptr<RowSource> open_json_rows(TextStream stream) {
+  if (is_bracketed(stream.peek(kSniffBytes))) return std::make_unique<BracketedJsonRows>(std::move(stream));
+  return std::make_unique<JsonLines>(std::move(stream));
 }
 
 }  // namespace temper

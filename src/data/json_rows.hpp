@@ -6,6 +6,6 @@
 namespace temper {
 
 // A JSON array of objects, JSON Lines, or indented objects one after another, as jq prints them.
-std::unique_ptr<RowSource> open_json_rows(TextStream stream, std::string name);
+std::unique_ptr<RowSource> open_json_rows(TextStream stream);
 
 }  // namespace temper

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "src/data/text_stream.hpp"
 #include "temper/core/error.hpp"
 #include "temper/core/text.hpp"
 
@@ -14,6 +15,7 @@ class RowJsonBuilder {
  public:
   RowJson result;
   std::optional<std::string> repeated_key;
+  bool stopped_at_encoding = false;
 
   bool null() { return add(nullptr); }
   bool boolean(bool value) { return add(value); }
@@ -22,7 +24,11 @@ class RowJsonBuilder {
   bool number_float(double value, const std::string& /*text*/) { return add(value); }
   bool string(std::string& value) { return add(std::move(value)); }
   bool binary(RowJson::binary_t& /*value*/) { return false; }
-  bool parse_error(size_t /*read*/, const std::string& /*token*/, const RowJson::exception& /*error*/) { return false; }
+
+  bool parse_error(size_t /*read*/, const std::string& /*token*/, const RowJson::exception& error) {
+    stopped_at_encoding = std::string_view(error.what()).find("ill-formed UTF-8") != std::string_view::npos;
+    return false;
+  }
 
   bool start_array(size_t /*size*/) { return open(); }
   bool start_object(size_t /*size*/) { return open(); }
@@ -48,6 +54,11 @@ class RowJsonBuilder {
       object.emplace_back(std::move(members.keys[i]), std::move(members.values[i]));
     }
     return add(std::move(object));
+  }
+
+  // The row's field in which parsing stopped.
+  std::string last_field() const {
+    return open_.empty() || open_[0].keys.empty() ? "the row" : quote(open_[0].keys.back());
   }
 
  private:
@@ -93,12 +104,16 @@ std::string with_null_for_nan(std::string_view text) {
 RowJson parse_row_json(std::string_view text, std::string_view origin, int64_t first_line, int64_t first_column) {
   RowJsonBuilder builder;
   // The library takes a NUL for the end of the text.
-  if (text.find('\0') == std::string_view::npos && RowJson::sax_parse(text, &builder)) return std::move(builder.result);
+  const bool has_nul = text.find('\0') != std::string_view::npos;
+  if (!has_nul && RowJson::sax_parse(text, &builder)) return std::move(builder.result);
   if (builder.repeated_key) {
     throw InputError("{}:{}: the field {} appears twice", origin, first_line, quote(*builder.repeated_key));
   }
   if (const std::string mended = with_null_for_nan(text); mended != text) {
     return parse_row_json(mended, origin, first_line, first_column);
+  }
+  if (const std::optional<std::string> fault = encoding_fault(text); fault && builder.stopped_at_encoding) {
+    throw InputError("{}:{}: {} {}", origin, first_line, builder.last_field(), *fault);
   }
   parse_json(text, origin, first_line, first_column);  // says what is wrong, and where
   throw std::logic_error("the two JSON parsers disagree");

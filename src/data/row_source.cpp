@@ -1,86 +1,71 @@
 #include "src/data/row_source.hpp"
 
 #include <algorithm>
-#include <array>
 
+#include "src/data/csv_rows.hpp"
+#include "src/data/file_kind.hpp"
 #include "src/data/json_rows.hpp"
+#include "src/data/line_rows.hpp"
+#include "src/data/token_rows.hpp"
+#include "temper/core/log.hpp"
 #include "temper/core/text.hpp"
 
 namespace temper {
 namespace {
 
-struct UnreadableKind {
-  std::string_view name;
-  std::string_view extension;
-  std::string_view magic;    // the file's first bytes; empty for text
-  std::string_view command;  // {} is the file
-};
-
-constexpr std::array<UnreadableKind, 10> kUnreadableKinds{{
-    {"Parquet", ".parquet", "PAR1",
-     R"sh(python -c "import datasets; datasets.Dataset.from_parquet('{}').to_json('train.jsonl')")sh"},
-    {"Arrow", ".arrow", "\xff\xff\xff\xff",
-     R"sh(python -c "import datasets; datasets.Dataset.from_file('{}').to_json('train.jsonl')")sh"},
-    {"CSV", ".csv", "",
-     R"sh(python -c "import csv, json; [print(json.dumps(r)) for r in csv.DictReader(open('{}', newline='', encoding='utf-8-sig'))]" > train.jsonl)sh"},
-    {"TSV", ".tsv", "",
-     R"sh(python -c "import csv, json; [print(json.dumps(r)) for r in csv.DictReader(open('{}', newline='', encoding='utf-8-sig'), delimiter='\t')]" > train.jsonl)sh"},
-    {"Excel", ".xlsx", "",
-     R"sh(python -c "import pandas; pandas.read_excel('{}', dtype=str).to_json('train.jsonl', orient='records', lines=True)")sh"},
-    {"gzip", ".gz", "\x1f\x8b", "gzip -dc '{}' > train.jsonl"},
-    {"zstd", ".zst", "\x28\xb5\x2f\xfd", "zstd -dc '{}' > train.jsonl"},
-    {"xz", ".xz", "\xfd\x37zXZ", "xz -dc '{}' > train.jsonl"},
-    {"bzip2", ".bz2", "BZh", "bzip2 -dc '{}' > train.jsonl"},
-    {"zip", ".zip", "PK\x03\x04", "unzip '{}'"},
-}};
-
-[[noreturn]] void refuse_kind(const UnreadableKind& kind, const std::string& name) {
-  throw InputError("{}: {} files are not supported yet, only JSON and JSON Lines. To convert it: {}", name, kind.name,
-                   fmt::format(fmt::runtime(kind.command), name));
+std::string_view after_blanks(std::string_view text) {
+  return text.substr(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
 }
 
-const UnreadableKind* unreadable_by_extension(const std::string& name) {
-  const std::string extension = lowercase(fs::path(name).extension().string());
-  const auto* kind = std::ranges::find(kUnreadableKinds, extension, &UnreadableKind::extension);
-  return kind != kUnreadableKinds.end() ? kind : nullptr;
+// As rows do, and a table or prose hardly can: with {" or [{.
+bool starts_as_json_rows(std::string_view head) {
+  head = after_blanks(head);
+  if (head.starts_with('[')) return after_blanks(head.substr(1)).starts_with('{');
+  return head.starts_with('{') && after_blanks(head.substr(1)).starts_with('"');
+}
+
+std::unique_ptr<RowSource> open_text_file(TextStream stream, FileKind kind) {
+  const std::string name = stream.name();
+  const std::string_view head = stream.peek(kSniffBytes).substr(0, kSniffBytes);
+  if (head.substr(0, 2).find('\0') != std::string_view::npos) {
+    throw InputError("{}: the file is binary, or UTF-16 without a byte-order mark; save it as UTF-8{}", name,
+                     kind == FileKind::unknown ? ". For a file of token ids, set dataset.token_dtype" : "");
+  }
+  if (starts_as_json_rows(head)) return open_json_rows(std::move(stream));
+  if (kind == FileKind::csv) return open_csv_rows(std::move(stream), ',');
+  if (kind == FileKind::tsv) return open_csv_rows(std::move(stream), '\t');
+  if (kind == FileKind::text) {
+    // Excel names its tab-separated files .txt.
+    const bool is_table = head.substr(0, line_length(head)).find('\t') != std::string_view::npos;
+    return is_table && starts_with_csv_header(head, 2) ? open_csv_rows(std::move(stream), '\t')
+                                                       : open_text_rows(std::move(stream));
+  }
+  const std::string_view rest = after_blanks(head);
+  if (rest.empty() || rest.starts_with('{') || rest.starts_with('[')) return open_json_rows(std::move(stream));
+  if (starts_with_csv_header(head, 1)) return open_csv_rows(std::move(stream));
+  stream.consume(head.size() - rest.size());
+  throw InputError(
+      "{}:{}: expected a JSON array or one JSON object a line, not {}. A table's name ends in .csv or "
+      ".tsv, plain text's in .txt, and a token file's in .bin",
+      name, stream.line(), quote(rest.substr(0, line_length(rest))));
 }
 
 }  // namespace
 
-void check_readable_extension(const std::string& name) {
-  if (const UnreadableKind* kind = unreadable_by_extension(name)) refuse_kind(*kind, name);
-}
-
-bool has_readable_extension(const std::string& name) {
-  const std::string extension = lowercase(fs::path(name).extension().string());
-  return extension == ".json" || extension == ".jsonl" || extension == ".ndjson";
-}
-
-bool has_data_extension(const std::string& name) {
-  return has_readable_extension(name) || unreadable_by_extension(name) != nullptr;
-}
-
-std::unique_ptr<RowSource> open_rows(const fs::path& path, const std::string& name, TokenRowShape /*token_rows*/) {
-  TextStream stream(path);
-  const std::string_view head = stream.peek();
-  const size_t first = head.find_first_not_of(" \t\r\n");
-  if (head.substr(0, 2).find('\0') != std::string_view::npos) {
-    throw InputError("{}: the file is binary, or UTF-16 without a byte-order mark; save it as UTF-8", name);
+std::unique_ptr<RowSource> open_rows(const fs::path& path, const std::string& name, TokenRowShape token_rows) {
+  const FileKind kind = kind_by_extension(name);
+  const bool has_dtype = token_rows.dtype != TokenDType::automatic;
+  const bool holds_tokens = kind == FileKind::tokens || (kind == FileKind::unknown && has_dtype);
+  // A first token may spell gzip's magic number.
+  ByteStream bytes(path, name, /*may_be_gzip=*/!holds_tokens || has_gzip_extension(name));
+  const std::string_view head = bytes.peek(kSniffBytes).substr(0, kSniffBytes);
+  if (!starts_as_json_rows(head)) {
+    check_readable_extension(name);
+    check_readable_content(head, name);
   }
-  if (first == std::string_view::npos || head[first] == '{' || head[first] == '[') {
-    return open_json_rows(std::move(stream), name);
-  }
-  check_readable_extension(name);
-  for (const UnreadableKind& kind : kUnreadableKinds) {
-    if (!kind.magic.empty() && head.starts_with(kind.magic)) refuse_kind(kind, name);
-  }
-  if (head.starts_with("version https://git-lfs")) {
-    throw InputError("{}: this is a Git LFS pointer, not the data; run `git lfs pull` in its folder", name);
-  }
-  const std::string_view rest = head.substr(first);
-  throw InputError("{}:{}: expected a JSON array or one JSON object a line, not {}", name,
-                   1 + std::ranges::count(head.substr(0, first), '\n'),
-                   quote(rest.substr(0, rest.find_first_of("\r\n"))));
+  if (holds_tokens || has_token_header(head)) return open_token_rows(std::move(bytes), token_rows);
+  if (has_dtype) log::warn("dataset.token_dtype has no effect on {}, which is not a flat token file", name);
+  return open_text_file(TextStream(std::move(bytes)), kind);
 }
 
 }  // namespace temper

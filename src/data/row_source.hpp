@@ -11,6 +11,9 @@ namespace temper {
 
 inline constexpr int64_t kMaxRowBytes = 16 * kMiB;
 
+// How much of a file's start is looked at to tell its kind and layout.
+inline constexpr size_t kSniffBytes = 64 * kKiB;
+
 // A row's text and where it starts. Finding it is quick, so that the slow part, parsing, can be left to many threads.
 struct RawRow {
   std::string text;
@@ -37,14 +40,7 @@ struct TokenRowShape {
   int64_t length = 0;
 };
 
-// Tells the kind of file by its content. `name` is what messages call it.
+// Tells the kind of file by its content and by the extension of `name`, which is what messages call it.
 std::unique_ptr<RowSource> open_rows(const fs::path& path, const std::string& name, TokenRowShape token_rows = {});
-
-// Throws, with a way to convert the file, if its extension is that of a kind that we cannot read.
-void check_readable_extension(const std::string& name);
-
-// Whether the extension is that of a data file, readable or not.
-bool has_data_extension(const std::string& name);
-bool has_readable_extension(const std::string& name);
 
 }  // namespace temper

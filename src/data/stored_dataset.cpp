@@ -3,6 +3,27 @@
 #include <algorithm>
 
 namespace temper {
+namespace {
+
+// The low two bits of a token's number. Its id is above them.
+enum LabelCode : uint8_t { kLabelIsNone, kLabelIsId, kLabelFollows };
+
+// Seven bits a byte, lowest first. The top bit says that more follow.
+void write_varint(std::vector<uint8_t>& out, uint64_t number) {
+  for (; number >= 0x80; number >>= 7) out.push_back(static_cast<uint8_t>(number | 0x80));
+  out.push_back(static_cast<uint8_t>(number));
+}
+
+uint64_t read_varint(std::deque<uint8_t>::const_iterator& in) {
+  uint64_t number = 0;
+  for (int shift = 0;; shift += 7) {
+    const uint64_t byte = *in++;
+    number |= (byte & 0x7f) << shift;
+    if (byte < 0x80) return number;
+  }
+}
+
+}  // namespace
 
 int count_targets(const Example& example) {
   if (example.labels.empty()) return 0;
@@ -11,25 +32,29 @@ int count_targets(const Example& example) {
 }
 
 void StoredDataset::append(const Example& example) {
-  const int64_t start = std::ssize(ids_);
-  const auto length = static_cast<int>(example.ids.size());
-  entries_.push_back({start, length, count_targets(example)});
-  ids_.insert(ids_.end(), example.ids.begin(), example.ids.end());
-  for (int i = 0; i < length; ++i) {
+  entries_.push_back({std::ssize(bytes_), static_cast<int>(example.ids.size()), count_targets(example)});
+  encoded_.clear();
+  for (size_t i = 0; i < example.ids.size(); ++i) {
+    const int32_t id = example.ids[i];
     const int32_t label = example.labels[i];
-    labelled_.push_back(label != kNoLabel);
-    if (label != kNoLabel && label != example.ids[i]) other_labels_.push_back({start + i, label});
+    const LabelCode code = label == kNoLabel ? kLabelIsNone : label == id ? kLabelIsId : kLabelFollows;
+    write_varint(encoded_, static_cast<uint64_t>(id) << 2 | code);
+    if (code == kLabelFollows) write_varint(encoded_, label);
   }
+  bytes_.insert(bytes_.end(), encoded_.begin(), encoded_.end());
 }
 
 void StoredDataset::read(int64_t index, Example& out) const {
-  const auto [start, length, targets] = entries_.at(index);
-  out.ids.assign(ids_.begin() + start, ids_.begin() + start + length);
-  out.labels.resize(length);
-  for (int i = 0; i < length; ++i) out.labels[i] = labelled_[start + i] ? out.ids[i] : kNoLabel;
-  for (auto other = std::ranges::lower_bound(other_labels_, start, {}, &OtherLabel::position);
-       other != other_labels_.end() && other->position < start + length; ++other) {
-    out.labels[other->position - start] = other->label;
+  const Entry& entry = entries_.at(index);
+  out.ids.resize(entry.length);
+  out.labels.resize(entry.length);
+  auto in = bytes_.begin() + entry.start;
+  for (int i = 0; i < entry.length; ++i) {
+    const uint64_t number = read_varint(in);
+    const uint64_t code = number & 3;
+    out.ids[i] = static_cast<int32_t>(number >> 2);
+    out.labels[i] = code == kLabelIsNone ? kNoLabel : out.ids[i];
+    if (code == kLabelFollows) out.labels[i] = static_cast<int32_t>(read_varint(in));
   }
 }
 

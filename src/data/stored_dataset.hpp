@@ -9,7 +9,8 @@ namespace temper {
 
 int count_targets(const Example& example);
 
-// Examples in memory, at four bytes and one bit a token. A label is nearly always its token or kNoLabel.
+// Examples in memory, at 16 bytes each and at most 3 a token, for ids below 524,288. That includes the label if it is
+// the token or kNoLabel, as it nearly always is.
 class StoredDataset : public Dataset {
  public:
   void append(const Example& example);
@@ -25,16 +26,11 @@ class StoredDataset : public Dataset {
     int length;
     int targets;
   };
-  struct OtherLabel {
-    int64_t position;
-    int32_t label;
-  };
 
   // Deques grow without copying, so loading never holds two copies.
   std::deque<Entry> entries_;
-  std::deque<int32_t> ids_;
-  std::vector<bool> labelled_;
-  std::deque<OtherLabel> other_labels_;  // by position
+  std::deque<uint8_t> bytes_;
+  std::vector<uint8_t> encoded_;  // the last example, kept for its storage
 };
 
 }  // namespace temper

@@ -210,7 +210,6 @@ TEST_CASE_FIXTURE(DatasetFixture, "dataset: an error names the file, line, field
       {" [ ]\n", ":", "no rows"},
       {R"({"input_ids": [1, 2], "labels": [1, -100]})", ": nothing to learn", "-100"},
       {R"({"text": ""})", ": nothing to learn", "empty"},
-      {"\x1f\x8b\x08", ":", "gzip -dc"},
       {"PAR1", ":", "from_parquet"},
       {"version https://git-lfs.github.com/spec/v1\n", ":", "git lfs pull"},
       {ascii_as_utf16(good).substr(2), ":", "UTF-16 without"},
@@ -219,7 +218,6 @@ TEST_CASE_FIXTURE(DatasetFixture, "dataset: an error names the file, line, field
     INFO(c[0]);
     check_input_error([&] { load(c[0]); }, {"rows.jsonl" + c[1], c[2]});
   }
-  check_input_error([&] { load("text\nhello\n", "rows.CSV"); }, {"rows.CSV", "csv.DictReader"});
   check_input_error([&] { load(good + std::string(kMaxRowBytes, ' ')); }, {"rows.jsonl:1", "limit of 16.0 MiB"});
   options.max_seq_len = 20;
   check_input_error([&] { load(R"({"instruction": "a", "output": "b"})"); },
@@ -283,7 +281,7 @@ TEST_CASE("dataset: a folder with no clear training split is refused") {
       {{"README.md"}, R"(its files: "README.md")"},
       {{"test.jsonl", "train_and_test.jsonl"}, "no training split"},
       {{"train.json", "train.jsonl"}, "two extensions"},
-      {{"train-0.jsonl", "train-1.jsonl.gz"}, "train-1.jsonl.gz: gzip"},
+      {{"train-0.jsonl", "train-1.jsonl.zst"}, "train-1.jsonl.zst: zstd"},
       {{"data/train-0.parquet", "test.jsonl"}, "train-0.parquet: Parquet"},
   };
   for (const auto& c : cases) {

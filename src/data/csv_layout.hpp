@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+namespace temper {
+
+struct CsvLayout {
+  char delimiter = ',';
+  size_t header_start = 0;  // the bytes above the header: a title, or blank lines
+  size_t known_names = 0;   // the header's names that are a format's fields
+  size_t columns = 0;       // without unnamed ones at the end
+  size_t most_cells = 0;    // with the blank cells that the header or every row ends in
+};
+
+// Finds the header and delimiter from a table's first bytes. Of `delimiters` that fit alike, the first wins.
+// A wrong guess is not a misreading: its names fit no format, and the file is refused.
+CsvLayout find_csv_layout(std::string_view head, std::string_view delimiters);
+
+std::string_view trim_spaces(std::string_view name);
+
+}  // namespace temper
