@@ -16,10 +16,11 @@ OBJECTS += $(CPU_OBJECTS)
 $(CPU_COPIES): $(BUILD)/kernels/cpu/%.o: kernels/cpu/kernels.cpp $(CPU_FAMILIES) mk/cpu.mk
 	@mkdir -p $(@D)
 	@echo "  CXX   kernels/cpu ($*)"
-	@$(COMPILE) $(CXXFLAGS) $(CPU_FLAGS_$*) -ffp-contract=off -fno-math-errno -fno-lto \
+	@$(COMPILE) $(CXXFLAGS) $(CPU_FLAGS_$*) -ffp-contract=off -fno-math-errno -fno-lto -fno-gnu-unique \
 	  -DTEMPER_CPU_ENTRY=temper_cpu_kernels_$* $(addprefix -include ,$(CPU_FAMILIES)) -c $< -o $@
 
 # The linker keeps one copy of each inline function and template, and might give AVX-512 code to a caller on a machine
 # without it. So every symbol but the entry is made local, and taken out of the groups by which copies are merged.
+# An inline variable can be made local only if it was compiled with -fno-gnu-unique.
 $(BUILD)/kernels/cpu/%.sealed.o: $(BUILD)/kernels/cpu/%.o
 	@$(OBJCOPY) --remove-section=.group --keep-global-symbol=temper_cpu_kernels_$* $< $@

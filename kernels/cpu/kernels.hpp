@@ -14,12 +14,19 @@ class CpuKernels final : public Kernels {
   void fill(Tensor x, float value) override;
   void fill_uniform(Tensor x, RandomKey key, float bound) override;
   void convert(Tensor y, ConstTensor x) override;
+  void add(Tensor y, ConstTensor x) override;
+  void add_bias(Tensor y, ConstTensor bias) override;
+  void add_column_sums(Tensor total, ConstTensor x, Tensor workspace) override;
   void matmul(Tensor c, ConstTensor a, ConstTensor b, const MatmulOptions& options, Tensor workspace) override;
   void gather_rows(Tensor y, ConstTensor table, ConstTensor ids) override;
   void scatter_add_rows(Tensor table, ConstTensor x, ConstTensor ids, ConstTensor order) override;
   void rmsnorm(Tensor y, Tensor rstd, Tensor x, ConstTensor skip, ConstTensor weight, float eps) override;
   void rmsnorm_backward(Tensor dx, Tensor dweight, ConstTensor dy, ConstTensor x, ConstTensor rstd, ConstTensor weight,
                         Tensor workspace) override;
+  void head_norm(Tensor qkv, Tensor raw, const HeadNormWeights<ConstTensor>& weights, Heads heads, float eps) override;
+  void head_norm_backward(Tensor dqkv, const HeadNormWeights<Tensor>& dweights, ConstTensor raw,
+                          const HeadNormWeights<ConstTensor>& weights, Heads heads, float eps,
+                          Tensor workspace) override;
   void rope(Tensor qkv, ConstTensor positions, ConstTensor angles, Heads heads) override;
   void rope_backward(Tensor dqkv, const AttentionGradients& d, ConstTensor positions, ConstTensor angles,
                      Heads heads) override;
@@ -34,6 +41,9 @@ class CpuKernels final : public Kernels {
   void cross_entropy(Tensor losses, Tensor logits, ConstTensor targets, float gradient_scale) override;
   void add_sum(Tensor total, ConstTensor x, Summand summand, Tensor workspace) override;
   void adamw(const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update) override;
+  void nf4_quantize(Tensor codes, Tensor absmax, ConstTensor x) override;
+  void nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax, Tensor workspace) override;
+  void nf4_dequantize(Tensor y, const Nf4Values& x) override;
 
   std::vector<PathInUse> paths() const override;
 

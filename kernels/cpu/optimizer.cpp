@@ -5,25 +5,30 @@
 #include "kernels/cpu/blocks.hpp"
 #include "kernels/cpu/kernels.hpp"
 #include "kernels/cpu/workspace.hpp"
+#include "temper/device/moment_code.hpp"
 
 namespace temper::cpu {
 namespace {
 
-constexpr int64_t kUpdateRun = 512;  // elements, whose fp32 copies stay in the L1 cache
+constexpr int64_t kUpdateRun = kMomentBlock;  // elements, whose fp32 copies stay in the L1 cache
+static_assert(Threads::kGrain % kUpdateRun == 0);
 
-// A run of optimizer state as fp32: the tensor's own memory, or a copy if that is bf16.
+// A run of optimizer state as fp32: the tensor's own memory, or else a copy. The caller fills a copy of bytes.
 class StateRun {
  public:
-  StateRun(Tensor tensor, int64_t first, int64_t count) : stored_(Out(tensor).at(0, first)), count_(count) {
-    if (stored_.narrow) copy_block(Out(copy_, 0), stored_, {1, count});
+  StateRun(Tensor tensor, int64_t first, int64_t count)
+      : stored_(tensor.data() + first * size_of(tensor.dtype()), tensor.dtype(), {1, count}), count_(count) {
+    if (stored_.dtype() == DType::bf16) copy_block(Out(copy_, 0), stored_, {1, count});
   }
 
-  float* values() { return stored_.narrow ? copy_ : stored_.floats(); }
+  float* values() { return stored_.dtype() == DType::f32 ? stored_.as<float>() : copy_; }
 
-  // Rounds a copy back, with the 16 bits of each element's noise that start at `shift`.
+  void clear() { memset(stored_.data(), 0, stored_.bytes()); }
+
+  // Rounds a copy of bf16 back, with the 16 bits of each element's noise that start at `shift`.
   void write_back(const uint64_t* noise, int shift) {
-    if (!stored_.narrow) return;
-    auto* to = reinterpret_cast<BFloat16*>(stored_.data);
+    if (stored_.dtype() != DType::bf16) return;
+    auto* to = stored_.as<BFloat16>();
 #pragma omp simd
     for (int64_t i = 0; i < count_; ++i) {
       // Noise could carry out of a NaN's bits and leave a number.
@@ -33,9 +38,52 @@ class StateRun {
   }
 
  private:
-  Out stored_;
+  Tensor stored_;
   int64_t count_;
   float copy_[kUpdateRun];
+};
+
+// One block of 8-bit moments.
+class MomentBytes {
+ public:
+  MomentBytes(const AdamWState& state, int64_t first, int64_t count)
+      : m_(state.m.as<uint8_t>() + first),
+        v_(state.v.as<uint8_t>() + first),
+        scales_(state.scales.as<float>() + first / kMomentBlock * 2),
+        count_(count) {}
+
+  void decode(float* m, float* v) const {
+    const MomentCode code(scales_[0], scales_[1]);
+#pragma omp simd
+    for (int64_t i = 0; i < count_; ++i) {
+      m[i] = code.decode_m(m_[i]);
+      v[i] = code.decode_v(v_[i]);
+    }
+  }
+
+  void encode(const float* m, const float* v, const uint64_t* noise) const {
+    uint32_t largest_m = 0;
+    uint32_t largest_v = 0;
+#pragma omp simd reduction(max : largest_m, largest_v)
+    for (int64_t i = 0; i < count_; ++i) {
+      largest_m = magnitude_bits(m[i]) > largest_m ? magnitude_bits(m[i]) : largest_m;
+      largest_v = magnitude_bits(v[i]) > largest_v ? magnitude_bits(v[i]) : largest_v;
+    }
+    const MomentCode code = MomentCode::reaching(largest_m, largest_v);
+    scales_[0] = code.m_scale();
+    scales_[1] = code.v_scale();
+#pragma omp simd
+    for (int64_t i = 0; i < count_; ++i) {
+      m_[i] = static_cast<uint8_t>(code.encode_m(m[i], noise[i]));
+      v_[i] = static_cast<uint8_t>(code.encode_v(v[i], m[i], noise[i]));
+    }
+  }
+
+ private:
+  uint8_t* m_;
+  uint8_t* v_;
+  float* scales_;
+  int64_t count_;
 };
 
 void update_run(const AdamWState& state, AdamWUpdate update, float gradient_scale, int64_t first, int64_t count) {
@@ -43,15 +91,15 @@ void update_run(const AdamWState& state, AdamWUpdate update, float gradient_scal
   StateRun weight(updated, first, count);
   StateRun m(state.m, first, count);
   StateRun v(state.v, first, count);
+  StateRun gradient(state.gradient, first, count);
   float* weights = weight.values();
   float* ms = m.values();
   float* vs = v.values();
-  float* gradients = state.gradient.as<float>() + first;
+  const float* gradients = gradient.values();
+  if (state.scales) MomentBytes(state, first, count).decode(ms, vs);
 #pragma omp simd
-  for (int64_t i = 0; i < count; ++i) {
-    update.apply(weights[i], ms[i], vs[i], gradients[i] * gradient_scale);
-    gradients[i] = 0;
-  }
+  for (int64_t i = 0; i < count; ++i) update.apply(weights[i], ms[i], vs[i], gradients[i] * gradient_scale);
+  gradient.clear();
 
   if (state.master) copy_block(Out(state.weight).at(0, first), In(weights, 0), {1, count});
   if (updated.dtype() == DType::f32 && state.m.dtype() == DType::f32) return;
@@ -61,6 +109,7 @@ void update_run(const AdamWState& state, AdamWUpdate update, float gradient_scal
   weight.write_back(noise, 0);
   m.write_back(noise, 16);
   v.write_back(noise, 32);
+  if (state.scales) MomentBytes(state, first, count).encode(ms, vs, noise);
 }
 
 }  // namespace
@@ -71,9 +120,9 @@ void CpuKernels::add_sum(Tensor total, ConstTensor x, Summand summand, Tensor wo
   const int64_t parts = ceil_div(x.elements(), length);
   auto* sums = workspace.as<double>();
   threads_.for_tasks(parts, [&](int64_t part, int /*thread*/) {
-    const float* values = x.as<float>() + part * length;
+    const In values = In(x).at(0, part * length);
     sums[part] = sum_vectors(std::min(length, x.elements() - part * length), [=](int64_t i, int lanes) {
-      const Vec value = load(values + i, lanes);
+      const Vec value = load(values, i, lanes);
       return summand == Summand::square ? value * value : value;
     });
   });

@@ -1,31 +1,10 @@
 // Bound by memory: a row is read from there once, and again from the L1 cache.
 #include <cmath>
 
+#include "kernels/cpu/column_sums.hpp"
 #include "kernels/cpu/kernels.hpp"
-#include "kernels/cpu/simd.hpp"
 
 namespace temper::cpu {
-namespace {
-
-// dweight += Σ over rows of dy · x · rstd, for a band of columns. A task sums all rows, so no partial sums are shared.
-constexpr int64_t kBandCols = 128;
-
-void add_weight_gradient(float* dweight, In dy, In x, const float* rstd, Shape band) {
-  constexpr int64_t kRun = 16;  // rows summed in registers
-  float total[kBandCols] = {};
-  for (int64_t first = 0; first < band.rows; first += kRun) {
-    for_vectors(band.cols, [&](int64_t i, int lanes) {
-      Vec sum{};
-      for (int64_t row = first; row < std::min(band.rows, first + kRun); ++row) {
-        sum = mul_add(load(dy.at(row), i, lanes), load(x.at(row), i, lanes) * rstd[row], sum);
-      }
-      store(total + i, load(total + i) + sum);
-    });
-  }
-  for (int64_t i = 0; i < band.cols; ++i) dweight[i] += total[i];
-}
-
-}  // namespace
 
 void CpuKernels::rmsnorm(Tensor y, Tensor rstd, Tensor x, ConstTensor skip, ConstTensor weight, float eps) {
   const int64_t cols = x.cols();
@@ -64,11 +43,10 @@ void CpuKernels::rmsnorm_backward(Tensor dx, Tensor dweight, ConstTensor dy, Con
     });
   });
   if (!dweight) return;
-  threads_.for_tasks(ceil_div(cols, kBandCols), [&](int64_t band, int /*thread*/) {
-    const int64_t col = band * kBandCols;
-    add_weight_gradient(dweight.as<float>() + col, In(dy).at(0, col), In(x).at(0, col), rstd.as<float>(),
-                        {x.rows(), std::min(kBandCols, cols - col)});
-  });
+  sum_columns(threads_, dweight.as<float>(), x.shape(),
+              [dys = In(dy), xs = In(x), scales = rstd.as<float>()](Vec sum, int64_t row, int64_t col, int lanes) {
+                return mul_add(load(dys.at(row), col, lanes), load(xs.at(row), col, lanes) * scales[row], sum);
+              });
 }
 
 }  // namespace temper::cpu

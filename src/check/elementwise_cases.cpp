@@ -117,10 +117,11 @@ struct DropoutCase {
   Shape shape;
   float rate;
   bool accumulate = false;
+  int64_t first_column = 0;
 };
 
 void check_dropout(Fixture& f, const DropoutCase& c) {
-  const DropoutMask mask{f.next_key(), c.rate};
+  const DropoutMask mask{f.next_key(), c.rate, c.first_column};
   const std::vector<int32_t> examples = f.random_indices(c.shape.rows, 100000);
   const std::vector<int32_t> positions = f.random_indices(c.shape.rows, 4096);
   const ConstTensor x = f.input("x", f.dtype(), f.random(c.shape));
@@ -130,7 +131,7 @@ void check_dropout(Fixture& f, const DropoutCase& c) {
   const ConstTensor example_ids = f.input("examples", examples);
   f.ops().dropout(y, x, example_ids, f.input("positions", positions), mask, c.accumulate);
   f.expect(y, [&](int64_t n, int64_t i) {
-    const bool kept = mask.for_token(examples[n], positions[n]).bits16(i) >= mask.threshold();
+    const bool kept = mask.key[examples[n]][positions[n]].bits16(c.first_column + i) >= mask.threshold();
     return kept ? term(old(n, i)) + term(in(n, i) * mask.scale()) : exactly(old(n, i));
   });
 }
@@ -185,6 +186,8 @@ void run_elementwise_cases(Table& table) {
              {"whole vectors, past a block", {3, 2056}, 0.1F},
              {"nearly everything dropped", {4, 256}, 0.99F},
              {"accumulating, an odd width", {9, 37}, 0.25F, true},
+             {"a rank's columns get their part of the layer's mask", {5, 40}, 0.5F, false, 44},
+             {"a rank's columns, an odd width", {5, 37}, 0.5F, false, 4100},
              {each_misaligned(), {3, 64}, 0.25F, true},
              {full_size("Llama 2 7B"), {65, 4096}, 0.05F}});
 }

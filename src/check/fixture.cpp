@@ -13,12 +13,15 @@ constexpr double kUnderflow = 1e-30;  // a device may flush what is smaller to z
 
 std::vector<std::byte> poisoned_bytes(int64_t count) {
   std::vector<std::byte> bytes(count);
-  for (int64_t i = 0; i < count; i += 2) std::memcpy(&bytes[i], &kPoison, 2);
+  for (int64_t i = 0; i < count; i += 2) std::memcpy(&bytes[i], &kPoison, i + 1 < count ? 2 : 1);
   return bytes;
 }
 
 // Elements from a view's first to its last, gaps included.
 int64_t extent(Shape shape, int64_t stride) { return (shape.rows - 1) * stride + shape.cols; }
+
+float widen(uint8_t byte) { return byte; }
+using temper::widen;
 
 template <class Element>
 Values download_as(Runtime& runtime, ConstTensor tensor) {
@@ -62,6 +65,13 @@ Values Fixture::random(Shape shape, float bound, float centre) {
   return values;
 }
 
+Values Fixture::random_bytes(Shape shape) {
+  const RandomKey key = next_key();
+  Values values(shape);
+  for (int64_t i = 0; i < shape.elements(); ++i) values.cells[i] = static_cast<float>(key.bits(i) % 256);
+  return values;
+}
+
 std::vector<int32_t> Fixture::random_indices(int64_t count, int64_t limit) {
   const RandomKey key = next_key();
   std::vector<int32_t> indices(count);
@@ -91,6 +101,10 @@ Tensor Fixture::place(std::string_view name, DType dtype, Shape shape, int64_t g
 
 Tensor Fixture::place(std::string_view name, DType dtype, const Values& values, int64_t gap, bool writable) {
   if (dtype == DType::f32) return place(name, dtype, values.shape, gap, values.cells.data(), writable);
+  if (dtype == DType::u8) {
+    const std::vector<uint8_t> bytes(values.cells.begin(), values.cells.end());
+    return place(name, dtype, values.shape, gap, bytes.data(), writable);
+  }
   std::vector<BFloat16> rounded(values.cells.size());
   std::transform(values.cells.begin(), values.cells.end(), rounded.begin(), [](float x) { return round_to_bf16(x); });
   return place(name, DType::bf16, values.shape, gap, rounded.data(), writable);
@@ -117,6 +131,7 @@ Tensor Fixture::output(std::string_view name, DType dtype, Shape shape, int64_t 
 }
 
 Values Fixture::read(ConstTensor tensor) const {
+  if (tensor.dtype() == DType::u8) return download_as<uint8_t>(ops_.runtime(), tensor);
   return tensor.dtype() == DType::bf16 ? download_as<BFloat16>(ops_.runtime(), tensor)
                                        : download_as<float>(ops_.runtime(), tensor);
 }

@@ -28,6 +28,7 @@ class Fixture {
 
   RandomKey next_key() { return key_[draws_++]; }
   Values random(Shape shape, float bound = 1, float centre = 0);  // uniform in centre ± bound
+  Values random_bytes(Shape shape);
   std::vector<int32_t> random_indices(int64_t count, int64_t limit);
 
   // `gap` is the number of elements between one row's end and the next row's start.

@@ -59,9 +59,11 @@ void check_add_sum(Fixture& f, const SumCase& c, Summand summand) {
   Values values = f.random(c.shape, 1, c.centre);
   values.cells.back() = c.last;
   const Tensor total = f.in_out("total", DType::f32, Values({1, 1}, kOldTotal));
-  f.ops().add_sum(total, f.input("x", DType::f32, values), summand);
+  const ConstTensor x = f.input("x", f.dtype(), values);
+  const Values stored = f.read(x);
+  f.ops().add_sum(total, x, summand);
   Expected sum = term(kOldTotal);
-  for (const double x : values.cells) sum += term(summand == Summand::square ? x * x : x);
+  for (const double value : stored.cells) sum += term(summand == Summand::square ? value * value : value);
   f.expect(total, Grid<Expected>({1, 1}, sum));
 }
 
@@ -97,7 +99,9 @@ void run_loss_cases(Table& table) {
     for (const Summand summand : {Summand::value, Summand::square}) {
       Purpose why = c.why;
       why.text += summand == Summand::square ? ", squares" : ", values";
-      table.run("add_sum", why, DType::f32, [&](Fixture& f) { check_add_sum(f, c, summand); });
+      for (const DType dtype : {DType::f32, DType::bf16}) {
+        table.run("add_sum", why, dtype, [&](Fixture& f) { check_add_sum(f, c, summand); });
+      }
     }
   }
 }

@@ -20,13 +20,16 @@ void run_op_table(Backend& backend, OpTableSize size, std::string_view filter,
   Ops ops(backend, arena);
   check::Table table(ops, size, filter, report);
   check::run_elementwise_cases(table);
+  check::run_add_cases(table);
   check::run_matmul_cases(table);
   check::run_embedding_cases(table);
   check::run_norm_cases(table);
+  check::run_head_norm_cases(table);
   check::run_rope_cases(table);
   check::run_attention_cases(table);
   check::run_loss_cases(table);
   check::run_adamw_cases(table);
+  check::run_nf4_cases(table);
 }
 
 }  // namespace temper

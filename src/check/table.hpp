@@ -57,12 +57,15 @@ class Table {
 };
 
 void run_elementwise_cases(Table& table);
+void run_add_cases(Table& table);
 void run_matmul_cases(Table& table);
 void run_embedding_cases(Table& table);
 void run_norm_cases(Table& table);
+void run_head_norm_cases(Table& table);
 void run_rope_cases(Table& table);
 void run_attention_cases(Table& table);
 void run_loss_cases(Table& table);
 void run_adamw_cases(Table& table);
+void run_nf4_cases(Table& table);
 
 }  // namespace temper::check

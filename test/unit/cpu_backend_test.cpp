@@ -28,7 +28,9 @@ class ThreadedRun {
     run_attention("attention, in a window", {0, 333}, {2, 1, 24, 70});
     run_attention("attention, uneven examples", {0, 1, 151, 215, 290}, {6, 2, 16});
     run_rows();
+    run_head_norm();
     run_optimizer();
+    run_nf4();
   }
   ThreadedRun(const ThreadedRun&) = delete;
   ThreadedRun& operator=(const ThreadedRun&) = delete;
@@ -41,6 +43,13 @@ class ThreadedRun {
     buffers_.push_back(arena_.allocate("test", Category::temporaries, dtype, shape));
     ops_.fill_uniform(buffers_.back(), RandomKey(buffers_.size(), RandomUse::tests), 1);
     return buffers_.back();
+  }
+
+  Tensor zeros(Shape shape, DType dtype) {
+    buffers_.push_back(arena_.allocate("test", Category::temporaries, dtype, shape));
+    const Tensor tensor = buffers_.back();
+    std::fill_n(tensor.data(), tensor.bytes(), std::byte{0});
+    return tensor;
   }
 
   static ConstTensor integers(const std::vector<int32_t>& values) {
@@ -96,6 +105,8 @@ class ThreadedRun {
     ops_.rmsnorm(y, per_row, x, dx, weight, 1e-5F);
     ops_.rmsnorm_backward(dx, dweight, y, x, per_row, weight);
     keep("rmsnorm", {y, per_row, dx, dweight});
+    ops_.add_column_sums(dweight, x);
+    keep("add_column_sums", {dweight});
 
     std::vector<int32_t> ids(shape.rows);
     for (int i = 0; i < shape.rows; ++i) ids[i] = i / 37;
@@ -103,6 +114,30 @@ class ThreadedRun {
     keep("scatter_add_rows", {y});
     ops_.cross_entropy(per_row, x, integers(ids), 0.1F);
     keep("cross_entropy", {per_row, x});
+  }
+
+  void run_head_norm() {
+    const Heads heads{4, 2, 24};
+    const Tensor qkv = random({1000, heads.qkv_width()});
+    const Tensor raw = random({1000, heads.query_width() + heads.key_width()});
+    const HeadNormWeights<ConstTensor> weights{random({1, heads.dim}), random({1, heads.dim})};
+    const HeadNormWeights<Tensor> dweights{zeros({1, heads.dim}, DType::f32), zeros({1, heads.dim}, DType::f32)};
+    ops_.head_norm(qkv, raw, weights, heads, 1e-6F);
+    ops_.head_norm_backward(qkv, dweights, raw, weights, heads, 1e-6F);
+    keep("head_norm", {qkv, dweights.query, dweights.key});
+  }
+
+  void run_nf4() {
+    constexpr int64_t kBlocks = 20'000;
+    const Tensor x = random({kBlocks, kNf4Block});
+    const Tensor codes = zeros({kBlocks, kNf4Block / 2}, DType::u8);
+    const Tensor absmax = zeros({1, kBlocks}, DType::f32);
+    const Tensor scales = zeros({1, kBlocks}, DType::u8);
+    const Tensor nested = zeros({1, ceil_div(kBlocks, kNf4NestedBlock) + 1}, DType::f32);
+    ops_.nf4_quantize(codes, absmax, x);
+    ops_.nf4_nest_scales(scales, nested, absmax);
+    ops_.nf4_dequantize(x, {codes, scales, nested});
+    keep("nf4", {codes, scales, nested, x});
   }
 
   void run_optimizer() {

@@ -29,6 +29,18 @@ class SabotagedKernels : public Kernels {
     k_->convert(y, x);
     after_({y}, x);
   }
+  void add(Tensor y, ConstTensor x) override {
+    k_->add(y, x);
+    after_({y}, x);
+  }
+  void add_bias(Tensor y, ConstTensor bias) override {
+    k_->add_bias(y, bias);
+    after_({y}, bias);
+  }
+  void add_column_sums(Tensor total, ConstTensor x, Tensor workspace) override {
+    k_->add_column_sums(total, x, workspace);
+    after_({total}, x);
+  }
   void matmul(Tensor c, ConstTensor a, ConstTensor b, const MatmulOptions& options, Tensor workspace) override {
     k_->matmul(c, a, b, options, workspace);
     after_({c}, b);
@@ -49,6 +61,16 @@ class SabotagedKernels : public Kernels {
                         Tensor workspace) override {
     k_->rmsnorm_backward(dx, dweight, dy, x, rstd, weight, workspace);
     after_({dx, dweight}, dy);
+  }
+  void head_norm(Tensor qkv, Tensor raw, const HeadNormWeights<ConstTensor>& weights, Heads heads, float eps) override {
+    k_->head_norm(qkv, raw, weights, heads, eps);
+    after_({qkv, raw}, weights.key);
+  }
+  void head_norm_backward(Tensor dqkv, const HeadNormWeights<Tensor>& dweights, ConstTensor raw,
+                          const HeadNormWeights<ConstTensor>& weights, Heads heads, float eps,
+                          Tensor workspace) override {
+    k_->head_norm_backward(dqkv, dweights, raw, weights, heads, eps, workspace);
+    after_({dqkv, dweights.query, dweights.key}, raw);
   }
   void rope(Tensor qkv, ConstTensor positions, ConstTensor angles, Heads heads) override {
     k_->rope(qkv, positions, angles, heads);
@@ -92,7 +114,19 @@ class SabotagedKernels : public Kernels {
   }
   void adamw(const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update) override {
     k_->adamw(state, squared_norm, update);
-    after_({state.weight, state.master, state.m, state.v, state.gradient}, squared_norm);
+    after_({state.weight, state.master, state.m, state.v, state.gradient, state.scales}, squared_norm);
+  }
+  void nf4_quantize(Tensor codes, Tensor absmax, ConstTensor x) override {
+    k_->nf4_quantize(codes, absmax, x);
+    after_({codes, absmax}, x);
+  }
+  void nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax, Tensor workspace) override {
+    k_->nf4_nest_scales(scales, nested, absmax, workspace);
+    after_({scales, nested}, absmax);
+  }
+  void nf4_dequantize(Tensor y, const Nf4Values& x) override {
+    k_->nf4_dequantize(y, x);
+    after_({y}, x.codes);
   }
   std::vector<PathInUse> paths() const override { return k_->paths(); }
 
@@ -106,12 +140,32 @@ struct OpOutputs {
   size_t count;
 };
 
-const std::vector<OpOutputs> kOpOutputs{{"fill", 1},          {"fill_uniform", 1},     {"convert", 1},
-                                        {"matmul", 1},        {"gather_rows", 1},      {"scatter_add_rows", 1},
-                                        {"rmsnorm", 3},       {"rmsnorm_backward", 2}, {"rope", 1},
-                                        {"rope_backward", 1}, {"attention", 2},        {"attention_backward", 3},
-                                        {"swiglu", 1},        {"swiglu_backward", 1},  {"dropout", 1},
-                                        {"cross_entropy", 2}, {"add_sum", 1},          {"adamw", 5}};
+const std::vector<OpOutputs> kOpOutputs{{"fill", 1},
+                                        {"fill_uniform", 1},
+                                        {"convert", 1},
+                                        {"matmul", 1},
+                                        {"gather_rows", 1},
+                                        {"scatter_add_rows", 1},
+                                        {"rmsnorm", 3},
+                                        {"rmsnorm_backward", 2},
+                                        {"rope", 1},
+                                        {"rope_backward", 1},
+                                        {"attention", 2},
+                                        {"attention_backward", 3},
+                                        {"swiglu", 1},
+                                        {"swiglu_backward", 1},
+                                        {"dropout", 1},
+                                        {"cross_entropy", 2},
+                                        {"add_sum", 1},
+                                        {"adamw", 6},
+                                        {"add", 1},
+                                        {"add_bias", 1},
+                                        {"add_column_sums", 1},
+                                        {"head_norm", 2},
+                                        {"head_norm_backward", 3},
+                                        {"nf4_quantize", 2},
+                                        {"nf4_nest_scales", 2},
+                                        {"nf4_dequantize", 1}};
 
 std::vector<OpCaseResult> sabotaged_results(std::string_view op, const Sabotage& sabotage) {
   const testing::ScopedEnvironment with_guards("TEMPER_ISOLATE_TENSORS", std::nullopt);
@@ -137,7 +191,7 @@ double failing_share(const std::vector<OpCaseResult>& results, std::string_view 
   return failures / cases;
 }
 
-// One element from the middle on: by a part in a thousand as fp32, and by eight neighbours as bf16.
+// One element from the middle on: by a part in a thousand as fp32, by eight neighbours as bf16, and by one as a byte.
 // A zero's neighbours are too small to count, so bf16 zeros are passed over.
 void nudge_one_element(Tensor t) {
   if (!t) return;
@@ -146,6 +200,8 @@ void nudge_one_element(Tensor t) {
   if (t.dtype() == DType::bf16) {
     while (i + 1 < t.elements() && std::abs(widen(t.as<BFloat16>()[offset(i)])) < 1e-6F) ++i;
     t.as<uint16_t>()[offset(i)] ^= 8U;
+  } else if (t.dtype() == DType::u8) {
+    t.as<uint8_t>()[offset(i)] ^= 1U;
   } else {
     float& x = t.as<float>()[offset(i)];
     x = x * 1.001F + 1e-20F;
@@ -157,6 +213,8 @@ void add_past_first_row_or_end(Tensor t) {
   const int64_t index = t.stride() > t.cols() ? t.cols() : t.elements();
   if (t.dtype() == DType::bf16) {
     t.as<BFloat16>()[index] = round_to_bf16(widen(t.as<BFloat16>()[index]) + 1);
+  } else if (t.dtype() == DType::u8) {
+    t.as<uint8_t>()[index] += 1;
   } else {
     t.as<float>()[index] += 1;
   }
@@ -173,8 +231,9 @@ TEST_CASE("op table: one slightly wrong element of any output is caught") {
       });
       // Not every case: an element may be a NaN, or a sum whose terms cancel.
       const bool only_bf16_has_it = row.op == "adamw" && i == 1;
-      if (!only_bf16_has_it) CHECK(failing_share(results, "fp32") > 0.3);
-      if (row.op != "add_sum") CHECK(failing_share(results, "bf16") > 0.3);
+      const std::string form = row.op == "adamw" && i == 5 ? "8-bit moments, " : "";
+      if (!only_bf16_has_it) CHECK(failing_share(results, form + "fp32") > 0.3);
+      if (row.op != "nf4_nest_scales") CHECK(failing_share(results, form + "bf16") > 0.3);
     }
   }
 }
@@ -213,7 +272,7 @@ TEST_CASE("op table: every op is covered, and the filter picks by name") {
     return ops;
   };
   CHECK(ops_run("").size() == kOpOutputs.size());
-  CHECK(ops_run("norm") == std::set<std::string>{"rmsnorm", "rmsnorm_backward"});
+  CHECK(ops_run("msnorm") == std::set<std::string>{"rmsnorm", "rmsnorm_backward"});
   CHECK(ops_run("no such op").empty());
 }
 

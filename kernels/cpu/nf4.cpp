@@ -1,0 +1,202 @@
+// NF4. Dequantizing precedes every product with a quantized weight, and is bound by its stores.
+#include "temper/device/nf4.hpp"
+
+#include <numeric>
+
+#include "kernels/cpu/kernels.hpp"
+#include "kernels/cpu/simd.hpp"
+#include "temper/device/magnitude.hpp"
+
+namespace temper::cpu {
+namespace {
+
+constexpr int64_t kNf4BlockBytes = kNf4Block / 2;
+static_assert(Threads::kGrain % kNf4Block == 0 && Threads::kGrain % kNf4NestedBlock == 0, "a span is whole blocks");
+
+float largest_magnitude(const float* values, int64_t count) {
+  uint32_t largest = 0;
+#pragma omp simd reduction(max : largest)
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t size = magnitude_bits(values[i]);
+    largest = size > largest ? size : largest;
+  }
+  return float_from_bits(largest);
+}
+
+// nearest_code() of each lane, as the number of midpoints below it.
+TEMPER_INLINE Words nearest_nibbles(Vec x) {
+  Words codes{};
+#pragma GCC unroll 15
+  for (size_t i = 1; i < kNf4CodeBook.size(); ++i) {
+    codes = x > (kNf4CodeBook[i - 1] + kNf4CodeBook[i]) * 0.5F ? codes + 1U : codes;
+  }
+  return codes;
+}
+
+// Returns the absmax. An odd count is padded with the code of zero.
+float quantize_block(uint8_t* codes, In x, int64_t count) {
+  float values[kNf4Block] = {};
+  for_vectors(count, [&](int64_t i, int lanes) { store(values + i, load(x, i, lanes)); });
+  const float absmax = largest_magnitude(values, kNf4Block);
+  const float normaliser = nf4_normaliser(absmax);
+  uint32_t nibbles[kNf4Block];
+  for (int64_t i = 0; i < kNf4Block; i += kLanes) {
+    const Words nearest = nearest_nibbles(load(values + i) * normaliser);
+    memcpy(nibbles + i, &nearest, sizeof nearest);
+  }
+#pragma omp simd
+  for (int64_t i = 0; i < ceil_div(count, 2); ++i) {
+    codes[i] = static_cast<uint8_t>(nibbles[2 * i] << 4 | nibbles[2 * i + 1]);
+  }
+  return absmax;
+}
+
+float mean_absmax(const float* absmax, int64_t count) {
+  double sums[kNf4MeanSums] = {};
+  for (int64_t first = 0; first < count; first += kNf4MeanSums) {
+    for (int64_t j = 0; j < std::min<int64_t>(kNf4MeanSums, count - first); ++j) sums[j] += absmax[first + j];
+  }
+  return static_cast<float>(std::accumulate(sums, sums + kNf4MeanSums, 0.0) / static_cast<double>(count));
+}
+
+// The 16 values that a block's weights can have, already rounded. With AVX2 or AVX-512 they stay in registers.
+class BlockValues {
+ public:
+  BlockValues(float absmax, bool narrow) {
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < kParts; ++i) {
+      const Vec part = load(kNf4CodeBook.data() + i * kLanes) * absmax;
+      parts_[i] = narrow ? rounded_to_bf16(part) : part;
+    }
+  }
+
+  // Of kLanes / 2 bytes of codes. The permutes ignore an index's higher bits.
+  Vec look_up(const uint8_t* codes) const {
+#if defined(__AVX512F__)
+    const __m512i bytes = _mm512_maskz_cvtepu8_epi64(0xff, _mm_loadl_epi64(reinterpret_cast<const __m128i*>(codes)));
+    return _mm512_maskz_permutexvar_ps(0xffff, bytes >> 4 | bytes << 32, parts_[0]);
+#elif defined(__AVX2__)
+    uint32_t bytes = 0;
+    memcpy(&bytes, codes, sizeof bytes);
+    const Words nibbles = (Words{} + bytes) >> Words{4, 0, 12, 8, 20, 16, 28, 24};
+    const auto index = __builtin_bit_cast(__m256i, nibbles);
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(parts_[0], index), _mm256_permutevar8x32_ps(parts_[1], index),
+                            from_bits(nibbles << 28));
+#else
+    const auto value = [this](size_t code) {
+      float x = 0;
+      memcpy(&x, reinterpret_cast<const std::byte*>(parts_) + code * sizeof x, sizeof x);
+      return x;
+    };
+    return Vec{value(codes[0] >> 4), value(codes[0] & 15), value(codes[1] >> 4), value(codes[1] & 15)};
+#endif
+  }
+
+ private:
+  static constexpr int kParts = 16 / kLanes;
+
+  Vec parts_[kParts];
+};
+
+template <bool kNarrow>
+void dequantize_block(std::byte* to, const uint8_t* codes, float absmax) {
+  const BlockValues values(absmax, kNarrow);
+#pragma GCC unroll 16
+  for (int64_t i = 0; i < kNf4Block; i += kLanes) {
+    const Vec x = values.look_up(codes + i / 2);
+    if constexpr (kNarrow) {
+      const Halves halves = __builtin_convertvector(bits_of(x) >> 16, Halves);
+      memcpy(to + 2 * i, &halves, sizeof halves);
+    } else {
+      memcpy(to + 4 * i, &x, sizeof x);
+    }
+  }
+}
+
+// The absmax of one block after another. It follows the placement without a division for each.
+class AbsmaxReader {
+ public:
+  AbsmaxReader(const Nf4Values& x, int64_t block) : x_(x), block_(block) {
+    if (!x.nested) return;
+    whole_block_ = x.placement.whole_block(block);
+    left_in_run_ = x.placement.run - block % x.placement.run;
+    offset_ = x.nested.as<float>()[x.nested.elements() - 1];
+  }
+
+  float next() {
+    if (!x_.nested) return x_.scales.as<float>()[block_++];
+    const float entry = kNf4ScaleCodeBook[x_.scales.as<uint8_t>()[block_++]];
+    const float nested_scale = x_.nested.as<float>()[whole_block_++ / kNf4NestedBlock];
+    if (--left_in_run_ == 0) {
+      left_in_run_ = x_.placement.run;
+      whole_block_ += x_.placement.stride - x_.placement.run;
+    }
+    return nf4_unnested_absmax(entry, nested_scale, offset_);
+  }
+
+ private:
+  Nf4Values x_;
+  int64_t block_;
+  int64_t whole_block_ = 0;
+  int64_t left_in_run_ = 0;
+  float offset_ = 0;
+};
+
+template <bool kNarrow>
+void dequantize_span(Tensor y, const Nf4Values& x, int64_t first, int64_t count) {
+  constexpr int64_t kElementBytes = kNarrow ? 2 : 4;
+  AbsmaxReader absmax(x, first / kNf4Block);
+  std::byte* to = y.data() + first * kElementBytes;
+  const uint8_t* codes = x.codes.as<uint8_t>() + first / 2;
+  for (; count >= kNf4Block; count -= kNf4Block, to += kNf4Block * kElementBytes, codes += kNf4BlockBytes) {
+    dequantize_block<kNarrow>(to, codes, absmax.next());
+  }
+  if (count <= 0) return;
+  uint8_t padded[kNf4BlockBytes] = {};
+  std::byte values[kNf4Block * kElementBytes];
+  memcpy(padded, codes, ceil_div(count, 2));
+  dequantize_block<kNarrow>(values, padded, absmax.next());
+  memcpy(to, values, count * kElementBytes);
+}
+
+}  // namespace
+
+void CpuKernels::nf4_quantize(Tensor codes, Tensor absmax, ConstTensor x) {
+  threads_.for_spans({1, x.elements()}, [&](int64_t /*row*/, int64_t first, int64_t count) {
+    for (int64_t at = first; at < first + count; at += kNf4Block) {
+      absmax.as<float>()[at / kNf4Block] =
+          quantize_block(codes.as<uint8_t>() + at / 2, In(x).at(0, at), std::min(kNf4Block, x.elements() - at));
+    }
+  });
+}
+
+void CpuKernels::nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax, Tensor /*workspace*/) {
+  const int64_t groups = nested.elements() - 1;
+  const float offset = mean_absmax(absmax.as<float>(), absmax.elements());
+  nested.as<float>()[groups] = offset;
+  threads_.for_rows({groups, kNf4NestedBlock}, [&](int64_t group) {
+    const int64_t first = group * kNf4NestedBlock;
+    const int64_t count = std::min(kNf4NestedBlock, absmax.elements() - first);
+    float centred[kNf4NestedBlock] = {};
+    for (int64_t i = 0; i < count; ++i) centred[i] = absmax.as<float>()[first + i] - offset;
+    const float largest = largest_magnitude(centred, kNf4NestedBlock);
+    const float normaliser = nf4_normaliser(largest);
+    nested.as<float>()[group] = largest;
+    for (int64_t i = 0; i < count; ++i) {
+      scales.as<uint8_t>()[first + i] =
+          static_cast<uint8_t>(nearest_code<256>(kNf4ScaleCodeBook.data(), centred[i] * normaliser));
+    }
+  });
+}
+
+void CpuKernels::nf4_dequantize(Tensor y, const Nf4Values& x) {
+  threads_.for_spans({1, y.elements()}, [&](int64_t /*row*/, int64_t first, int64_t count) {
+    if (y.dtype() == DType::bf16) {
+      dequantize_span<true>(y, x, first, count);
+    } else {
+      dequantize_span<false>(y, x, first, count);
+    }
+  });
+}
+
+}  // namespace temper::cpu

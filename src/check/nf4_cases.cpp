@@ -1,0 +1,167 @@
+// The NF4 ops. Every result is exact, so back ends that pass agree to the bit.
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <span>
+
+#include "src/check/table.hpp"
+#include "temper/device/nf4.hpp"
+
+namespace temper::check {
+namespace {
+
+constexpr float kNf4Nan = std::numeric_limits<float>::quiet_NaN();
+constexpr float kNf4Infinity = std::numeric_limits<float>::infinity();
+
+Shape one_for_each(int64_t count, int64_t block) { return {1, ceil_div(count, block)}; }
+
+struct CodedBlocks {
+  std::vector<float> absmax;
+  std::vector<int> codes;
+};
+
+// Each block's absmax, and for each value the number of the book's midpoints that lie below it.
+CodedBlocks reference_codes(std::span<const float> x, int64_t block, std::span<const float> book) {
+  CodedBlocks coded{std::vector<float>(ceil_div(std::ssize(x), block)), std::vector<int>(x.size())};
+  for (int64_t i = 0; i < std::ssize(x); ++i) {
+    float& largest = coded.absmax[i / block];
+    if (std::isnan(x[i]) || std::abs(x[i]) > largest) largest = std::abs(x[i]);
+  }
+  for (int64_t i = 0; i < std::ssize(x); ++i) {
+    const float share = x[i] * (1.0F / std::max(coded.absmax[i / block], 1e-38F));
+    for (size_t j = 1; j < book.size() && share > (book[j - 1] + book[j]) / 2; ++j) ++coded.codes[i];
+  }
+  return coded;
+}
+
+struct QuantizeCase {
+  Purpose why;
+  int64_t count;
+  float bound = 0.1F;
+  float planted = 0;  // if not 0, the value in the middle
+};
+
+void expect_quantized(Fixture& f, const Values& values) {
+  const int64_t count = values.shape.cols;
+  const ConstTensor x = f.input("x", f.dtype(), values);
+  const Tensor codes = f.output("codes", DType::u8, one_for_each(count, 2));
+  const Tensor absmax = f.output("absmax", DType::f32, one_for_each(count, kNf4Block));
+  Values padded = f.read(x);
+  padded.cells.resize(round_up(count, 2));
+  f.ops().nf4_quantize(codes, absmax, x);
+  const CodedBlocks want = reference_codes(padded.cells, kNf4Block, kNf4CodeBook);
+  f.expect(absmax, [&](int64_t /*row*/, int64_t b) { return exactly(want.absmax[b]); });
+  f.expect(codes, [&](int64_t /*row*/, int64_t i) { return exactly(16 * want.codes[2 * i] + want.codes[2 * i + 1]); });
+}
+
+void check_nf4_quantize(Fixture& f, const QuantizeCase& c) {
+  Values values = f.random({1, c.count}, c.bound);
+  if (c.planted != 0) values.cells[c.count / 2] = c.planted;
+  expect_quantized(f, values);
+}
+
+void check_nf4_midpoints(Fixture& f) {
+  Values values({1, kNf4Block}, 1);
+  for (size_t j = 1; j < kNf4CodeBook.size(); ++j) {
+    const float midpoint = (kNf4CodeBook[j - 1] + kNf4CodeBook[j]) / 2;
+    values.cells[3 * j] = std::nextafter(midpoint, -1.0F);
+    values.cells[3 * j + 1] = midpoint;
+    values.cells[3 * j + 2] = std::nextafter(midpoint, 1.0F);
+  }
+  expect_quantized(f, values);
+}
+
+void check_nf4_nest_scales(Fixture& f, const QuantizeCase& c) {
+  Values values = f.random({1, c.count}, c.bound, 0.125F);
+  if (c.planted != 0) values.cells[c.count / 2] = c.planted;
+  const Tensor scales = f.output("scales", DType::u8, values.shape);
+  const Tensor nested = f.output("nested", DType::f32, {1, ceil_div(c.count, kNf4NestedBlock) + 1});
+  f.ops().nf4_nest_scales(scales, nested, f.input("absmax", DType::f32, values));
+
+  // These values have so few bits that their sum in double is exact, in any order.
+  const double sum = std::accumulate(values.cells.begin(), values.cells.end(), 0.0);
+  const auto offset = static_cast<float>(sum / static_cast<double>(c.count));
+  for (float& value : values.cells) value -= offset;
+  CodedBlocks want = reference_codes(values.cells, kNf4NestedBlock, kNf4ScaleCodeBook);
+  want.absmax.push_back(offset);
+  f.expect(nested, [&](int64_t /*row*/, int64_t i) { return exactly(want.absmax[i]); });
+  f.expect(scales, [&](int64_t /*row*/, int64_t b) { return exactly(want.codes[b]); });
+}
+
+struct DequantizeCase {
+  Purpose why;
+  Shape shape;
+  bool nested = true;
+  Nf4Placement placement = {};
+  float planted = 0;  // if not 0, the first fp32 scale
+};
+
+void check_nf4_dequantize(Fixture& f, const DequantizeCase& c) {
+  const int64_t count = c.shape.elements();
+  const Shape blocks = one_for_each(count, kNf4Block);
+  const int64_t groups = c.placement.whole_block(blocks.cols - 1) / kNf4NestedBlock + 1;
+  const Values codes = f.random_bytes(one_for_each(count, 2));
+  const Values bytes = f.random_bytes(blocks);
+  Values floats = f.random(c.nested ? Shape{1, groups + 1} : blocks, 0.04F, 0.05F);
+  if (c.planted != 0) floats.cells[0] = c.planted;
+  const Nf4Values x{f.input("codes", DType::u8, codes),
+                    c.nested ? f.input("scales", DType::u8, bytes) : f.input("scales", DType::f32, floats),
+                    c.nested ? f.input("nested", DType::f32, floats) : ConstTensor(), c.placement};
+  const Tensor y = f.output("y", f.dtype(), c.shape);
+  f.ops().nf4_dequantize(y, x);
+
+  const auto absmax = [&](int64_t b) {
+    if (!c.nested) return floats.cells[b];
+    const float entry = kNf4ScaleCodeBook[static_cast<size_t>(bytes[b])];
+    const volatile float product = entry * floats.cells[c.placement.whole_block(b) / kNf4NestedBlock];  // never fused
+    return product + floats.cells.back();
+  };
+  f.expect(y, [&](int64_t row, int64_t col) {
+    const int64_t i = row * c.shape.cols + col;
+    const auto pair = static_cast<int>(codes[i / 2]);
+    return exactly(kNf4CodeBook[i % 2 == 0 ? pair / 16 : pair % 16] * absmax(i / kNf4Block));
+  });
+}
+
+}  // namespace
+
+void run_nf4_cases(Table& table) {
+  table.run("nf4_quantize", check_nf4_quantize,
+            {{"one value", 1},
+             {"an odd count ends inside a block", 101},
+             {"one value past a block of threads", 2049},
+             {"blocks of zeros", 130, 0},
+             {"blocks of zeros but for one value", 192, 0, -3},
+             {"subnormal values", 128, 1e-39F},
+             {"an absmax whose reciprocal is subnormal", 128, 3e38F},
+             {"a NaN becomes its block's absmax", 192, 0.1F, kNf4Nan},
+             {"so does an infinity", 192, 0.1F, -kNf4Infinity},
+             {each_misaligned(), 192},
+             {full_size("a SmolLM2 projection"), 331'776}});
+  table.run("nf4_quantize", "a midpoint goes down", DType::f32, check_nf4_midpoints);
+
+  const std::initializer_list<QuantizeCase> nestings{{"one block", 1},
+                                                     {"less than a group", 37},
+                                                     {"several groups, with a tail", 1301},
+                                                     {"equal scales leave nothing to code", 256, 0},
+                                                     {"an outlier puts the rest on the finest codes", 300, 0.1F, 50},
+                                                     {"a NaN reaches the offset", 300, 0.1F, kNf4Nan},
+                                                     {"so does an infinity", 300, 0.1F, kNf4Infinity},
+                                                     {each_misaligned(), 264},
+                                                     {full_size("a Llama 2 7B projection"), 262'144}};
+  for (const QuantizeCase& c : nestings) {
+    table.run("nf4_nest_scales", c.why, DType::f32, [&](Fixture& f) { check_nf4_nest_scales(f, c); });
+  }
+
+  table.run("nf4_dequantize", check_nf4_dequantize,
+            {{"one value", {1, 1}},
+             {"fp32 scales, and blocks that cross rows", {7, 37}, false},
+             {"past a nested scale, with an odd tail", {3, 5483}},
+             {"a rank's rows start inside a nested scale", {6, 128}, true, {250}},
+             {"a rank's columns, whose runs cross nested scales", {89, 192}, true, {3, 3, 7}},
+             {"a NaN scale spoils its block, and no other", {1, 192}, false, {}, kNf4Nan},
+             {each_misaligned(), {3, 64}},
+             {full_size("half the columns of a Llama 2 7B down projection"), {67, 5504}, true, {86, 86, 172}}});
+}
+
+}  // namespace temper::check
