@@ -1,5 +1,7 @@
 #include "src/data/added_tokens.hpp"
 
+#include <algorithm>
+
 #include "src/data/regex.hpp"
 
 namespace temper {
@@ -69,6 +71,7 @@ void AddedTokenFinder::encode(Piece piece, std::vector<Token>& out,
     while (token->lstrip && begin > done && is_space_character(character_before(text, begin))) {
       begin -= character_before(text, begin).size();
     }
+    if (token->rstrip) end = std::max(end, done);  // those spaces need no second look
     while (token->rstrip && is_space_character(character_at(text, end))) end += character_at(text, end).size();
     if (done < begin) encode_rest(piece.slice(done, begin));
     const ByteRange origin = piece.origin(begin, end);

@@ -42,6 +42,7 @@ class Pieces {
     if (text_.size() > bounds_.back()) bounds_.push_back(text_.size());
   }
 
+  size_t bytes() const { return text_.size(); }
   size_t size() const { return bounds_.size() - 1; }
   Piece operator[](size_t index) const { return Piece{text_, origins_}.slice(bounds_[index], bounds_[index + 1]); }
 

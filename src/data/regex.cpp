@@ -3,6 +3,7 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include <algorithm>
 #include <array>
 #include <stdexcept>
 
@@ -61,14 +62,12 @@ std::string translate_pattern(std::string_view pattern) {
   return out;
 }
 
-// Room for one match's result, with no limit on the steps it may take: a word can be millions of letters long.
+// Room for one match's result and limits.
 struct MatchState {
   std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> data{pcre2_match_data_create(1, nullptr),
                                                                            pcre2_match_data_free};
   std::unique_ptr<pcre2_match_context, decltype(&pcre2_match_context_free)> context{pcre2_match_context_create(nullptr),
                                                                                     pcre2_match_context_free};
-
-  MatchState() { pcre2_set_match_limit(context.get(), UINT32_MAX); }
 };
 
 }  // namespace
@@ -81,12 +80,17 @@ Regex::Regex(std::string_view pattern) {
       pcre2_compile(reinterpret_cast<PCRE2_SPTR>(translated.data()), translated.size(),
                     PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C, &error, &error_offset, nullptr);
   if (code == nullptr) throw std::invalid_argument(pcre2_message(error));
-  pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);  // where the system forbids it, PCRE2 interprets the pattern
   code_.reset(code, pcre2_code_free);
+  uint32_t matches_empty = 0;  // tokenizers would cut the text there
+  pcre2_pattern_info(code, PCRE2_INFO_MATCHEMPTY, &matches_empty);
+  if (matches_empty != 0) throw std::invalid_argument("a pattern that can match no text is not supported");
+  pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);  // where the system forbids it, PCRE2 interprets the pattern
 }
 
 std::optional<ByteRange> Regex::find(std::string_view text, size_t from) const {
   thread_local const MatchState state;
+  // The limit grows with the text, as a word can be millions of letters long. It stops only runaway backtracking.
+  pcre2_set_match_limit(state.context.get(), std::min<size_t>(1'000'000 + 64 * text.size(), UINT32_MAX));
   const auto match = [&](uint32_t options) {
     return pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,
                        PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY | options, state.data.get(), state.context.get());

@@ -13,10 +13,10 @@ namespace temper {
 // A pattern in the dialect of Oniguruma, which tokenizer files are written for, run by PCRE2. Threads may share one.
 class Regex {
  public:
-  // Throws std::invalid_argument if the pattern is broken, or would mean something else to PCRE2.
+  // Throws std::invalid_argument if the pattern is broken, can match no text, or would mean something else to PCRE2.
   explicit Regex(std::string_view pattern);
 
-  // The first match that is not empty, at or after `from`. The text must be valid UTF-8.
+  // The first match at or after `from`. The text must be valid UTF-8. Reaching one of PCRE2's limits is an InputError.
   std::optional<ByteRange> find(std::string_view text, size_t from = 0) const;
 
  private:

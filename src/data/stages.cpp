@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 
 #include "src/data/regex.hpp"
+#include "temper/core/text.hpp"
 
 namespace temper {
 namespace {
@@ -24,32 +24,71 @@ bool joins_previous(int32_t code) {
          (code >= 0x1161 && code <= 0x1175) || (code >= 0x11a8 && code <= 0x11c2);
 }
 
+// utf8proc_map would do, but that it sorts marks in quadratic time.
 std::string compose(std::string_view text) {
-  uint8_t* composed = nullptr;
-  const auto length = utf8proc_map(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &composed,
-                                   static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE));
-  const std::unique_ptr<uint8_t, decltype(&std::free)> owner(composed, std::free);
+  constexpr auto kOptions = static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE);
+  thread_local std::vector<int32_t> codes;
+  codes.clear();
+  for (; !text.empty(); text.remove_prefix(character_length(text[0]))) {
+    std::array<int32_t, 4> parts{};
+    const int64_t count =
+        utf8proc_decompose_char(first_code_point(text), parts.data(), parts.size(), kOptions, nullptr);
+    require(count >= 0 && count <= std::ssize(parts), "a character decomposes into {} parts", count);
+    codes.insert(codes.end(), parts.begin(), parts.begin() + count);
+  }
+  const auto combining_class = [](int32_t code) { return utf8proc_get_property(code)->combining_class; };
+  for (auto marks = codes.begin(); marks != codes.end();) {
+    const auto end = std::ranges::find(marks + 1, codes.end(), 0, combining_class);
+    if (end - marks > 1) std::ranges::stable_sort(marks, end, {}, combining_class);
+    marks = end;
+  }
+  codes.push_back(0);  // room for the NUL after the UTF-8, which is written in place
+  const int64_t length = utf8proc_reencode(codes.data(), std::ssize(codes) - 1, kOptions);
   require(length >= 0, "NFC failed: {}", length < 0 ? utf8proc_errmsg(length) : "");
-  return {composed, composed + length};
+  return {reinterpret_cast<const char*>(codes.data()), static_cast<size_t>(length)};
 }
 
 // A character and its marks at a time, so that each result has a known origin.
 void nfc_stage(Piece in, Pieces& out) {
+  const auto continues = [&](size_t at) {
+    return at < in.text.size() && character_length(in.text[at]) > 1 &&
+           joins_previous(first_code_point(in.text.substr(at)));
+  };
+  size_t done = 0;
   for (size_t begin = 0, end = 0; begin < in.text.size(); begin = end) {
     do {
       end += character_length(in.text[end]);
-    } while (end < in.text.size() && joins_previous(first_code_point(in.text.substr(end))));
+    } while (continues(end));
+    if (end - begin == 1) continue;
     const std::string_view cluster = in.text.substr(begin, end - begin);
-    out.append(cluster.size() == 1 ? cluster : compose(cluster), in.origin(begin, end));
+    const std::string composed = compose(cluster);
+    if (composed == cluster) continue;
+    out.append(in.slice(done, begin));
+    out.append(composed, in.origin(begin, end));
+    done = end;
   }
+  out.append(in.slice(done, in.text.size()));
 }
 
-Stage replace_stage(std::string pattern, std::string content) {
+// A pattern is a Regex, or this.
+struct Literal {
+  std::string text;
+
+  std::optional<ByteRange> find(std::string_view in, size_t from) const {
+    const size_t at = in.find(text, from);
+    if (at == std::string_view::npos) return std::nullopt;
+    return ByteRange{static_cast<uint32_t>(at), static_cast<uint32_t>(at + text.size())};
+  }
+};
+
+template <class Pattern>
+Stage replace_stage(Pattern pattern, std::string content) {
   return [pattern = std::move(pattern), content = std::move(content)](Piece in, Pieces& out) {
     size_t done = 0;
-    for (size_t at = 0; (at = in.text.find(pattern, done)) != std::string_view::npos; done = at + pattern.size()) {
-      out.append(in.slice(done, at));
-      out.append(content, in.origin(at, at + pattern.size()));
+    while (const std::optional<ByteRange> match = pattern.find(in.text, done)) {
+      out.append(in.slice(done, match->begin));
+      out.append(content, in.origin(match->begin, match->end));
+      done = match->end;
     }
     out.append(in.slice(done, in.text.size()));
   };
@@ -114,7 +153,7 @@ void add_byte_level(const JsonField& step, std::vector<Stage>& stages) {
 void add_metaspace(const JsonField& step, std::vector<Stage>& stages) {
   const std::string mark(kSpaceMark);
   if (step["replacement"].text() != mark) step["replacement"].unsupported(mark);
-  stages.push_back(replace_stage(" ", mark));
+  stages.push_back(replace_stage(Literal{" "}, mark));
   const std::string scheme = step["add_prefix_space"].flag(true) ? step["prepend_scheme"].text("always") : "never";
   if (scheme == "always" || scheme == "first") {
     stages.push_back(prefix_stage(mark, scheme == "first" ? PrefixWhen::missing_at_text_start : PrefixWhen::missing));
@@ -124,16 +163,29 @@ void add_metaspace(const JsonField& step, std::vector<Stage>& stages) {
   if (step["split"].flag(true)) stages.push_back(isolate_stage(Regex(fmt::format("{0}[^{0}]*", mark))));
 }
 
-Stage split_stage(const JsonField& step) {
-  if (step["behavior"].text() != "Isolated") step["behavior"].unsupported("Isolated");
-  if (step["invert"].flag(false)) step["invert"].unsupported("false");
-  const JsonField pattern = step["pattern"]["Regex"];
-  if (!pattern) step["pattern"].unsupported("a Regex");
+Regex read_regex(const JsonField& pattern) {
   try {
-    return isolate_stage(Regex(pattern.text()));
+    return Regex(pattern.text());
   } catch (const std::invalid_argument& error) {
     pattern.refuse(error.what());
   }
+}
+
+Stage split_stage(const JsonField& step) {
+  if (step["behavior"].text() != "Isolated") step["behavior"].unsupported("Isolated");
+  if (step["invert"].flag(false)) step["invert"].unsupported("false");
+  if (!step["pattern"]["Regex"]) step["pattern"].unsupported("a Regex");
+  return isolate_stage(read_regex(step["pattern"]["Regex"]));
+}
+
+Stage read_replace(const JsonField& step) {
+  constexpr size_t kLongestContent = 64;
+  const std::string& content = step["content"].text();
+  if (content.size() > kLongestContent) step["content"].unsupported(fmt::format("up to {} bytes", kLongestContent));
+  if (const JsonField regex = step["pattern"]["Regex"]) return replace_stage(read_regex(regex), content);
+  const std::string literal = step["pattern"]["String"].text("");
+  if (literal.empty()) step["pattern"].unsupported("a Regex, or a String that is not empty");
+  return replace_stage(Literal{literal}, content);
 }
 
 }  // namespace
@@ -157,9 +209,7 @@ std::vector<Stage> make_normalizer(const JsonField& normalizer) {
     } else if (type == "Prepend") {
       stages.push_back(prefix_stage(step["prepend"].text(), PrefixWhen::always));
     } else if (type == "Replace") {
-      const std::string pattern = step["pattern"]["String"].text("");
-      if (pattern.empty()) step["pattern"].unsupported("a String that is not empty");
-      stages.push_back(replace_stage(pattern, step["content"].text()));
+      stages.push_back(read_replace(step));
     } else {
       step["type"].unsupported("NFC, Prepend and Replace");
     }
@@ -187,6 +237,7 @@ std::vector<Stage> make_pre_tokenizer(const JsonField& pre_tokenizer) {
 }
 
 Pieces run_stages(std::span<const Stage> stages, Piece piece) {
+  const size_t most_bytes = 8 * piece.text.size() + 1024;  // a space mark for each byte is 4 times as long
   Pieces pieces;
   pieces.append(piece);
   pieces.close();
@@ -196,6 +247,9 @@ Pieces run_stages(std::span<const Stage> stages, Piece piece) {
       stage(pieces[i], next);
       next.close();
     }
+    if (next.bytes() > most_bytes) {
+      throw InputError("the tokenizer's steps make the text {} over 8 times as long", quote(piece.text));
+    }
     pieces = std::move(next);
   }
   return pieces;
@@ -204,6 +258,23 @@ Pieces run_stages(std::span<const Stage> stages, Piece piece) {
 bool is_byte_level(const JsonField& pre_tokenizer) {
   return std::ranges::any_of(flatten_sequence(pre_tokenizer, "pretokenizers"),
                              [](const JsonField& step) { return step["type"].text() == "ByteLevel"; });
+}
+
+size_t valid_utf8_length(std::string_view text) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(text.data());
+  int64_t at = 0;
+  for (int32_t code = 0; at < std::ssize(text);) {
+    const int64_t length = bytes[at] < 0x80 ? 1 : utf8proc_iterate(bytes + at, std::ssize(text) - at, &code);
+    if (length < 0) break;
+    at += length;
+  }
+  return at;
+}
+
+std::string to_byte_level(std::string_view bytes) {
+  std::string token;
+  for (const char byte : bytes) token += byte_level_alphabet()[static_cast<uint8_t>(byte)];
+  return token;
 }
 
 std::string from_byte_level(std::string_view token) {

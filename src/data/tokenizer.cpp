@@ -1,7 +1,5 @@
 #include "temper/data/tokenizer.hpp"
 
-#include <utf8proc.h>
-
 #include <algorithm>
 #include <map>
 
@@ -43,17 +41,6 @@ Surround read_post_processor(const JsonField& post_processor) {
   return surround;
 }
 
-size_t valid_utf8_length(std::string_view text) {
-  const auto* bytes = reinterpret_cast<const uint8_t*>(text.data());
-  int64_t at = 0;
-  for (int32_t code = 0; at < std::ssize(text);) {
-    const int64_t length = bytes[at] < 0x80 ? 1 : utf8proc_iterate(bytes + at, std::ssize(text) - at, &code);
-    if (length < 0) break;
-    at += length;
-  }
-  return at;
-}
-
 std::vector<ByteRange> own_origins(std::string_view text) {
   std::vector<ByteRange> origins(text.size());
   for (uint32_t at = 0; at < text.size(); ++at) origins[at] = {at, at + 1};
@@ -82,14 +69,25 @@ struct Tokenizer::Pipeline {
         byte_level(is_byte_level(files.pipeline()["pre_tokenizer"])),
         special_tokens(files.special_tokens()),
         eos_id(files.model_eos_id()) {
-    const auto eos_token = special_tokens.find("eos_token");
+    std::map<std::string, int32_t> ids;
     // As in transformers, the ids that the files give to added tokens only set their order.
     int32_t next_id = bpe.size();
     for (AddedToken& token : files.added_tokens()) {
       token.id = bpe.find(token.content).value_or(next_id);
       next_id = std::max(next_id, token.id + 1);
       add(token);
-      if (eos_token != special_tokens.end() && token.content == eos_token->second) eos_id = token.id;
+      ids[token.content] = token.id;
+    }
+    const auto ids_of = [&](const std::string& name) {
+      const auto token = special_tokens.find(name);
+      return token != special_tokens.end() && ids.contains(token->second) ? std::vector{ids[token->second]}
+                                                                          : std::vector<int32_t>();
+    };
+    for (const int32_t id : ids_of("eos_token")) eos_id = id;
+    if (const std::optional<TokenizerFiles::Ends>& ends = files.ends()) {
+      surround = {};
+      if (ends->bos) surround.before = ids_of("bos_token");
+      if (ends->eos) surround.after = ids_of("eos_token");
     }
   }
 

@@ -96,9 +96,7 @@ class TokenizerJsonReader final : public nlohmann::json_sax<Json> {
   }
 
   bool add_merge(std::string_view left, std::string_view right) {
-    const size_t begin = tables_.merge_text.size();
-    tables_.merge_text.append(left).append(right);
-    tables_.merges.push_back({begin, begin + left.size(), tables_.merge_text.size()});
+    tables_.add_merge(left, right);
     return true;
   }
 

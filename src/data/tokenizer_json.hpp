@@ -24,6 +24,12 @@ struct BpeTables {
   std::vector<std::string> tokens;  // by id; empty where there is none
   std::vector<Merge> merges;        // by rank
   std::string merge_text;
+
+  void add_merge(std::string_view left, std::string_view right) {
+    const size_t begin = merge_text.size();
+    merge_text.append(left).append(right);
+    merges.push_back({begin, begin + left.size(), merge_text.size()});
+  }
 };
 
 // Puts the tables into `tables` as they are parsed, which is several times faster than building them as JSON.

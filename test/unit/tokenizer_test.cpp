@@ -105,6 +105,10 @@ TEST_CASE("tokenizer: normalizers and pre-tokenizers") {
         R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "\\p{N}{1,2}"}, "behavior": "Isolated"}})"},
        "ab123ab",
        "ab|12|3|ab"},
+      {"Replace with a pattern",
+       {{}, R"({"normalizer": {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": "_"}})"},
+       "a   b c",
+       "a|_|b| |c"},
       {"NFC composes accents and Hangul", {{}, nfc}, "e\u0301\u1100\u1161\u11a8", "\u00e9|\uac01"},
       {"NFC orders marks first", {{}, nfc}, "a\u0307\u0323", "\u1ea1|\u0307"},
   });
@@ -188,6 +192,94 @@ TEST_CASE("tokenizer: its class overrides the file, as in AutoTokenizer") {
   CHECK(spell_tokens(load_tokenizer(folder.path()), " a") == " | a");
 }
 
+TEST_CASE("tokenizer: Qwen's models bring their class") {
+  const struct {
+    const char *model_type, *config, *want;
+  } cases[] = {{"qwen2", R"({"tokenizer_class": "LlamaTokenizerFast"})", "1|2|\n\n"},
+               {"qwen3", "{}", "1|2|\n\n"},
+               {"qwen3", R"({"tokenizer_class": "PreTrainedTokenizerFast"})", "12|\n\n"},
+               {"llama", R"({"tokenizer_class": "Qwen2TokenizerFast"})", "1|2|\n\n"}};
+  for (const auto& c : cases) {
+    INFO(std::string(c.model_type), " ", std::string(c.config));
+    const TempDir folder;
+    TinyTokenizer{{"1 2", "Ċ Ċ"}, kByteLevelPatch, c.config}.write(folder.path());
+    folder.write("config.json", fmt::format(R"({{"model_type": "{}"}})", c.model_type));
+    CHECK(spell_tokens(load_tokenizer(folder.path()), "12\n\n") == c.want);
+  }
+  const Tokenizer qwen =
+      TinyTokenizer{
+          {}, "{}", R"({"tokenizer_class": "Qwen2Tokenizer", "eos_token": {"content": "<e>", "rstrip": true}})"}
+          .load();
+  CHECK(spell_tokens(qwen, "<e> \u212a") == "<e>| |K");  // the flag is dropped, and NFC makes a K of the kelvin sign
+  CHECK(qwen.special_tokens().at("pad_token") == "<|endoftext|>");
+}
+
+// A protobuf field that holds bytes, under 128 of them.
+std::string proto_field(int number, std::string_view bytes) {
+  return std::string{static_cast<char>(number << 3 | 2), static_cast<char>(bytes.size())} + std::string(bytes);
+}
+
+// "bc" has a better score than "ab" but a later id, and "[x]" is the user's own piece.
+std::string tiny_sentencepiece(char model_type = 2) {
+  constexpr char kNormal = 1, kUnknown = 2, kControl = 3, kUsers = 4;
+  const struct {
+    const char* text;
+    float score;
+    char type;
+  } pieces[] = {{"<unk>", 0, kUnknown}, {"<s>", 0, kControl}, {"</s>", 0, kControl}, {"[x]", 0, kUsers},
+                {"ab", -2, kNormal},    {"bc", -1, kNormal},  {"▁", -3, kNormal},    {"a", -4, kNormal},
+                {"b", -5, kNormal},     {"c", -6, kNormal}};
+  std::string model;
+  for (const auto& piece : pieces) {
+    const std::string score(reinterpret_cast<const char*>(&piece.score), sizeof piece.score);
+    model += proto_field(1, proto_field(1, piece.text) + '\x15' + score + '\x18' + piece.type);
+  }
+  return model + proto_field(2, std::string{'\x18', model_type}) + proto_field(3, proto_field(1, "identity"));
+}
+
+TEST_CASE("tokenizer: a SentencePiece model alone") {
+  const TempDir folder;
+  folder.write("tokenizer.model", tiny_sentencepiece());
+  const auto spell = [&](std::string_view config, std::string_view text) {
+    folder.write("tokenizer_config.json", config);
+    return spell_tokens(load_tokenizer(folder.path()), text, true);
+  };
+  // With no class, the model's own settings count. Llama's class merges by id, and keeps extra spaces.
+  CHECK(spell(R"({"add_bos_token": true})", " abc  a[x]</s>b??") == "<s>| |a|bc| |a|[x]|</s>| |b|<unk>");
+  CHECK(spell(R"({"add_bos_token": false, "add_eos_token": true, "legacy": false})", "a</s>b") == " |a|</s>|b|</s>");
+  const char* llama = R"({"tokenizer_class": "LlamaTokenizer", "add_bos_token": true})";
+  CHECK(spell(llama, "abc  a[x]</s>b") == "<s>| |ab|c| | |a|[x]|</s>|b");
+  CHECK(load_tokenizer(folder.path()).eos_id() == 2);
+  CHECK(!load_tokenizer(folder.path()).is_special(3));
+
+  folder.write("added_tokens.json", R"({"<z>": 10, "<y>": 11})");
+  CHECK(token_ids(load_tokenizer(folder.path()), "<y><z>") == std::vector{1, 11, 10});
+  CHECK(spell(R"({"add_bos_token": false, "added_tokens_decoder": {"3": {"content": "<tool>"}}})", "<tool>") ==
+        "<tool>");
+  CHECK(token_ids(load_tokenizer(folder.path()), "<tool>") == std::vector{3});
+
+  folder.write("tokenizer.model", tiny_sentencepiece(1));
+  check_input_error([&] { load_tokenizer(folder.path()); }, {"tokenizer.model", "unigram"});
+  folder.write("tokenizer.model", tiny_sentencepiece().substr(0, 40));
+  check_input_error([&] { load_tokenizer(folder.path()); }, {"tokenizer.model", "cut short"});
+}
+
+TEST_CASE("tokenizer: tiktoken ranks alone") {
+  const TempDir folder;
+  folder.write("tokenizer.model",
+               "YQ== 0\nYg== 1\r\nYw== 2\nIA== 3\nYmM= 4\nYWI= 5\nIGNh 6\n");  // a b c, a space, bc ab " ca"
+  folder.write("tokenizer_config.json", R"({"added_tokens_decoder": {"8": {"content": "<e>"}}, "eos_token": "<e>"})");
+  CHECK(token_ids(load_tokenizer(folder.path()), "abc ca<e><|reserved_token_7|>") == std::vector{0, 4, 6, 8, 7});
+  for (const auto& c : {std::pair{"YQ== 0\nYg== 0\n", ":2: an earlier line has rank 0"},
+                        {"YQ== 0\nY!== 1\n", R"(:2: the line is "Y!== 1")"},
+                        {"YQ== 0\n1234\n", R"(:2: the line is "1234")"},
+                        {"version https://git-lfs.github.com/spec/v1\n", "git-lfs"},
+                        {"", "empty"}}) {
+    folder.write("tokenizer.model", c.first);
+    check_input_error([&] { load_tokenizer(folder.path()); }, {"tokenizer.model", c.second});
+  }
+}
+
 TEST_CASE("tokenizer: post-processors and EOS") {
   CHECK(spell_tokens(TinyTokenizer().load(), "a", true) == "<s>|a");
   CHECK(spell_tokens(TinyTokenizer{{}, R"({"post_processor": null})", R"({"add_bos_token": true})"}.load(), "a",
@@ -239,6 +331,25 @@ TEST_CASE("tokenizer: a word of a million letters") {
   CHECK(tokens.back().begin == 1'000'000);
 }
 
+// Quadratic time would be hours.
+TEST_CASE("tokenizer: a million spaces or marks") {
+  const Tokenizer qwen =
+      TinyTokenizer{{"Ġ Ġ"}, R"({"model": {"vocab": {"Ì": 500}}})", R"({"tokenizer_class": "Qwen2Tokenizer"})"}.load();
+  CHECK(qwen.encode(std::string(1'000'001, ' ') + "x", false).size() == 500'002);
+  std::string marks = "q";
+  for (int i = 0; i < 500'000; ++i) marks += "\u0301\u0323";  // in the wrong order; each starts with the byte of Ì
+  CHECK(qwen.encode(marks, false).size() == 1'000'001);
+}
+
+TEST_CASE("tokenizer: steps that run away are stopped") {
+  const Regex runaway("(a|aa)+[bc]");
+  check_input_error([&] { runaway.find(std::string(100, 'a') + "!b"); }, {"cannot split", "limit"});
+  const std::string step = R"({"type": "Replace", "pattern": {"String": "a"}, "content": "aaaaaaaaaaaaaaaa"})";
+  const TinyTokenizer growing{
+      {}, fmt::format(R"({{"normalizer": {{"type": "Sequence", "normalizers": [{0}, {0}, {0}]}}}})", step)};
+  check_input_error([&] { growing.load().encode("a", false); }, {"8 times as long"});
+}
+
 TEST_CASE("tokenizer: what it lacks or cannot read is refused by name") {
   const auto split = [](std::string_view pattern, std::string_view behavior = "Isolated") {
     return fmt::format(R"({{"pre_tokenizer": {{"type": "Split", "pattern": {{"Regex": "{}"}}, "behavior": "{}"}}}})",
@@ -262,6 +373,7 @@ TEST_CASE("tokenizer: what it lacks or cannot read is refused by name") {
       {R"({"post_processor": {"type": "RobertaProcessing"}})", "RobertaProcessing"},
       {R"({"added_tokens": [{"content": 5}]})", "added_tokens[0].content is 5"},
       {split("a", "Removed"), R"(behavior is "Removed")"},
+      {split("a*"), "can match no text"},
       {split("(a"), "missing closing parenthesis"},
       {split(R"(\\w+)"), R"(\w is not supported)"},
       {split(R"(\\pL)"), R"(\p needs braces)"},  // to Oniguruma, the letters pL

@@ -19,7 +19,8 @@ struct Token {
   uint32_t end = 0;
 };
 
-// BPE over a model's tokenizer.json, giving the ids of transformers' AutoTokenizer. Threads may share one.
+// BPE over a model's tokenizer.json or tokenizer.model, giving the ids of transformers' AutoTokenizer.
+// Threads may share one.
 class Tokenizer {
  public:
   // A feature of the file that we lack is an InputError that names it.
