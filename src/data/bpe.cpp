@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <memory_resource>
 #include <queue>
-#include <unordered_map>
 #include <utility>
 
 #include "temper/core/text.hpp"
@@ -15,22 +15,39 @@ uint64_t pair_key(int32_t left, int32_t right) {
   return static_cast<uint64_t>(left) << 32 | static_cast<uint32_t>(right);
 }
 
-uint64_t next_bpe_serial() {
-  static std::atomic<uint64_t> count = 0;
+uint32_t next_bpe_serial() {
+  static std::atomic<uint32_t> count = 0;
   return ++count;
 }
 
-struct WordCache {
-  struct Hash : std::hash<std::string_view> {
-    using is_transparent = void;
+// A short word and its tokens, in one line of the processor's cache.
+struct alignas(64) CachedWord {
+  struct Part {
+    uint32_t id : 22;
+    uint32_t begin : 5;
+    uint32_t end : 5;
   };
 
-  static constexpr size_t kMostWords = 1 << 15;
-  static constexpr size_t kLongestWord = 64;
-
-  uint64_t owner = 0;
-  std::unordered_map<std::string, std::vector<Token>, Hash, std::equal_to<>> words;
+  uint32_t owner;
+  uint8_t length;
+  uint8_t count;
+  std::array<char, 26> text;
+  std::array<Part, 8> parts;
 };
+static_assert(sizeof(CachedWord) == 64 && kMaxTokenId < 1 << 22);
+
+// Each word has one place in a thread's cache, and takes it from any other.
+CachedWord& cache_place(std::string_view word) {
+  constexpr size_t kPlaces = 1 << 15;
+  thread_local std::vector<CachedWord> cache(kPlaces);
+  return cache[std::hash<std::string_view>()(word) % kPlaces];
+}
+
+// Code points below U+0800, which take one or two bytes, number themselves.
+size_t short_character_index(std::string_view character) {
+  const auto first = static_cast<uint8_t>(character[0]);
+  return character.size() == 1 ? first : (first & 0x1fU) << 6 | (character[1] & 0x3fU);
+}
 
 }  // namespace
 
@@ -66,8 +83,12 @@ void Bpe::read_vocabulary(const JsonField& vocabulary) {
     const JsonField id = vocabulary[left_over];
     id.refuse(fmt::format("{} has that id too", quote(token(token_id(id)))));
   }
+  short_character_ids_.fill(kNone);
   for (int32_t id = 0; id < std::ssize(tokens_); ++id) {
     if (tokens_[id].empty()) continue;
+    if (tokens_[id].size() <= 2 && tokens_[id].size() == character_length(tokens_[id][0])) {
+      short_character_ids_[short_character_index(tokens_[id])] = id;
+    }
     ids_.insert(std::hash<std::string_view>()(tokens_[id]), id,
                 [&](int32_t other) { return tokens_[other] == tokens_[id]; });
     ++size_;
@@ -115,9 +136,11 @@ std::optional<char> Bpe::fallback_byte(int32_t id) const {
 void Bpe::encode(Piece piece, std::vector<Token>& out) const {
   for (size_t begin = 0, end = 0; begin < piece.text.size(); begin = end) {
     end = word_end(piece.text, begin);
-    for (const Token& token : cached_tokens(piece.text.substr(begin, end - begin))) {
+    const size_t first = out.size();
+    encode_word(piece.text.substr(begin, end - begin), out);
+    for (Token& token : std::span(out).subspan(first)) {
       const ByteRange origin = piece.origin(begin + token.begin, begin + token.end);
-      out.push_back({token.id, origin.begin, origin.end});
+      token = {token.id, origin.begin, origin.end};
     }
   }
 }
@@ -129,35 +152,42 @@ size_t Bpe::word_end(std::string_view text, size_t begin) const {
   return std::min(text.find(kSpaceMark, begin), text.size());
 }
 
-// The result is valid until this thread's next call.
-const std::vector<Token>& Bpe::cached_tokens(std::string_view word) const {
-  thread_local WordCache cache;
-  thread_local std::vector<Token> tokens;
-  if (cache.owner != serial_ || cache.words.size() == WordCache::kMostWords) cache = {.owner = serial_};
-  if (const auto found = cache.words.find(word); found != cache.words.end()) return found->second;
-
-  if (const std::optional<int32_t> whole = ignore_merges_ ? find(word) : std::nullopt) {
-    tokens = {{*whole, 0, static_cast<uint32_t>(word.size())}};
-  } else {
-    tokens = characters(word);
-    merge(tokens);
+void Bpe::encode_word(std::string_view word, std::vector<Token>& out) const {
+  CachedWord& cached = cache_place(word);
+  if (cached.owner == serial_ && word == std::string_view(cached.text.data(), cached.length)) {
+    for (const CachedWord::Part part : std::span(cached.parts).first(cached.count)) {
+      out.push_back({static_cast<int32_t>(part.id), part.begin, part.end});
+    }
+    return;
   }
-  if (word.size() <= WordCache::kLongestWord) cache.words.emplace(word, tokens);
-  return tokens;
+
+  const size_t first = out.size();
+  if (const std::optional<int32_t> whole = ignore_merges_ ? find(word) : std::nullopt) {
+    out.push_back({*whole, 0, static_cast<uint32_t>(word.size())});
+  } else {
+    append_characters(word, out);
+    out.resize(first + merge(std::span(out).subspan(first)));
+  }
+  const std::span<const Token> tokens = std::span(out).subspan(first);
+  if (word.size() > cached.text.size() || tokens.size() > cached.parts.size()) return;
+  cached = {serial_, static_cast<uint8_t>(word.size()), static_cast<uint8_t>(tokens.size())};
+  std::ranges::copy(word, cached.text.begin());
+  std::ranges::transform(tokens, cached.parts.begin(), [](const Token& token) {
+    return CachedWord::Part{static_cast<uint32_t>(token.id), token.begin, token.end};
+  });
 }
 
 // A character with no token becomes its bytes' tokens, else the unknown token, else nothing.
-std::vector<Token> Bpe::characters(std::string_view word) const {
+void Bpe::append_characters(std::string_view word, std::vector<Token>& tokens) const {
   const auto byte_id = [&](char byte) { return byte_ids_[static_cast<uint8_t>(byte)]; };
-  std::vector<Token> tokens;
-  tokens.reserve(word.size());
   bool after_unknown = false;
   for (uint32_t begin = 0, end = 0; begin < word.size(); begin = end) {
     const std::string_view character = word.substr(begin, character_length(word[begin]));
     end = begin + character.size();
     const bool fuse = std::exchange(after_unknown, false) && fuse_unknown_;
-    if (const std::optional<int32_t> id = find(character)) {
-      tokens.push_back({*id, begin, end});
+    const int32_t id = character.size() <= 2 ? short_character_ids_[short_character_index(character)] : find(character).value_or(kNone);
+    if (id != kNone) {
+      tokens.push_back({id, begin, end});
     } else if (std::ranges::count(character, kNone, byte_id) == 0) {
       for (uint32_t at = begin; at < end; ++at) tokens.push_back({byte_id(word[at]), at, at + 1});
     } else if (unknown_id_ != kNone) {
@@ -166,12 +196,11 @@ std::vector<Token> Bpe::characters(std::string_view word) const {
       after_unknown = true;
     }
   }
-  return tokens;
 }
 
 // Joins neighbours, the lowest rank first and the leftmost on ties, in O(n log n): the tokens form a linked list,
 // and a heap holds each pair that could merge. A pair that has changed since it was pushed is skipped.
-void Bpe::merge(std::vector<Token>& tokens) const {
+size_t Bpe::merge(std::span<Token> tokens) const {
   struct Links {
     int32_t previous;
     int32_t next;
@@ -182,8 +211,12 @@ void Bpe::merge(std::vector<Token>& tokens) const {
     bool operator<(const Candidate& other) const { return std::pair(rank, left) > std::pair(other.rank, other.left); }
   };
   const auto count = static_cast<int32_t>(tokens.size());
-  std::vector<Links> links(count);
-  std::priority_queue<Candidate> candidates;
+  std::array<std::byte, 4096> stack_space;  // enough for all but the longest words
+  std::pmr::monotonic_buffer_resource memory(stack_space.data(), stack_space.size());
+  std::pmr::vector<Links> links(count, &memory);
+  std::pmr::vector<Candidate> heap(&memory);
+  heap.reserve(2 * tokens.size());  // each merge takes out one, and puts in at most two
+  std::priority_queue candidates(std::less<Candidate>(), std::move(heap));
   const auto consider = [&](int32_t left) {
     if (left < 0 || links[left].next == count) return;
     const uint64_t pair = pair_key(tokens[left].id, tokens[links[left].next].id);
@@ -206,7 +239,7 @@ void Bpe::merge(std::vector<Token>& tokens) const {
     consider(links[left].previous);
     consider(left);
   }
-  std::erase_if(tokens, [](const Token& token) { return token.id == kNone; });
+  return tokens.size() - std::ranges::remove(tokens, kNone, &Token::id).size();
 }
 
 }  // namespace temper

@@ -38,9 +38,9 @@ class Bpe {
   void read_merges(const JsonField& merges, const BpeTables& tables);
 
   // Tokens in these count bytes from the start of `word`.
-  const std::vector<Token>& cached_tokens(std::string_view word) const;
-  std::vector<Token> characters(std::string_view word) const;
-  void merge(std::vector<Token>& tokens) const;
+  void encode_word(std::string_view word, std::vector<Token>& out) const;
+  void append_characters(std::string_view word, std::vector<Token>& tokens) const;
+  size_t merge(std::span<Token> tokens) const;  // returns how many are left, at the front
 
   size_t word_end(std::string_view text, size_t begin) const;
 
@@ -49,12 +49,13 @@ class Bpe {
   HashIndex ids_;
   std::vector<Merge> merges_;  // by rank
   HashIndex ranks_;
+  std::array<int32_t, 0x800> short_character_ids_{};  // by code point
   std::array<int32_t, 256> byte_ids_{};  // of <0xHH>; kNone without byte fallback
   int32_t unknown_id_ = kNone;
   bool fuse_unknown_;
   bool ignore_merges_;
   bool words_merge_alone_ = false;  // no merge joins a space mark to the word before it
-  uint64_t serial_;                 // tells a thread's cache whose words it holds
+  uint32_t serial_;                 // tells a thread's cache whose words it holds
 };
 
 }  // namespace temper

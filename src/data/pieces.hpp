@@ -28,6 +28,11 @@ struct Piece {
 // A list of pieces, none empty, in one buffer. Bytes are appended to an open piece, which close() adds to the list.
 class Pieces {
  public:
+  explicit Pieces(size_t expected_bytes) {
+    text_.reserve(expected_bytes);
+    origins_.reserve(expected_bytes);
+  }
+
   void append(Piece piece) {
     text_ += piece.text;
     origins_.insert(origins_.end(), piece.origins.begin(), piece.origins.end());

@@ -238,11 +238,11 @@ std::vector<Stage> make_pre_tokenizer(const JsonField& pre_tokenizer) {
 
 Pieces run_stages(std::span<const Stage> stages, Piece piece) {
   const size_t most_bytes = 8 * piece.text.size() + 1024;  // a space mark for each byte is 4 times as long
-  Pieces pieces;
+  Pieces pieces(piece.text.size());
   pieces.append(piece);
   pieces.close();
   for (const Stage& stage : stages) {
-    Pieces next;
+    Pieces next(pieces.bytes() * 3 / 2);
     for (size_t i = 0; i < pieces.size(); ++i) {
       stage(pieces[i], next);
       next.close();

@@ -205,11 +205,12 @@ std::vector<std::pair<std::string, JsonField>> TokenizerFiles::named_special() c
   for (const char* key : {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
     if (const JsonField entry = special(key)) named.emplace_back(key, entry);
   }
-  // A model's own, such as image_token. A repeated key does no harm.
+  // A model's own, such as image_token.
   for (const JsonField& source : {config_.root(), special_tokens_map_.root(), JsonField(defaults_, config_.name)}) {
     for (const std::string& key : source.names()) {
       const JsonField entry = special(key);
-      if (key.ends_with("_token") && (entry.json().is_string() || entry.json().contains("content"))) {
+      const bool is_new = std::ranges::none_of(named, [&](const auto& other) { return other.first == key; });
+      if (is_new && key.ends_with("_token") && (entry.json().is_string() || entry.json().contains("content"))) {
         named.emplace_back(key, entry);
       }
     }
@@ -250,10 +251,13 @@ std::vector<AddedToken> TokenizerFiles::added_tokens() const {
   for (const auto& [id, token] : listed_tokens_) {
     if (AddedToken& found = find_or_add(token); config_lists_them) found = token;
   }
+  // These keep their flags. A token that is only named below takes those of its last mention.
+  const size_t listed = tokens.size();
   const auto add_special = [&](const JsonField& entry, bool named) {
     AddedToken token = read_added_token(entry, true);
     token.special = token.special || named;
     AddedToken& found = find_or_add(token);
+    if (places[token.content] >= listed) found = token;
     if (named && !class_.empty()) found.special = true;
     if (class_ == "Qwen2Tokenizer") found = {.content = token.content, .special = true};  // it drops their flags
   };
