@@ -133,6 +133,63 @@ TEST_CASE_FIXTURE(ServedModel, "hub: the token goes to the hub and not to storag
   }
 }
 
+TEST_CASE_FIXTURE(ServedModel, "hub: the token does not follow a redirect or a next page to another host") {
+  const ScopedEnvironment token("HF_TOKEN", "hf_secret");
+  std::string storage;
+  hub.tamper([&](const HubRequest& request, HubReply& reply) {
+    if (!request.to_storage && request.mentions("/resolve/")) storage = reply.headers["Location"];
+  });
+  fetch("model.safetensors");
+  fs::remove_all(cache);
+  hub.take_requests();
+
+  const HubReply redirect{307, {{"Location", storage}}};
+  const HubReply next_page{200, {{"Link", "<" + storage + ">; rel=\"next\""}}, "[]"};
+  for (const auto& row : {std::pair{"/revision/", redirect}, {"/tree/", redirect}, {"/tree/", next_page}}) {
+    INFO(std::string(row.first), " ", row.second.status);
+    hub.tamper([&](const HubRequest& request, HubReply& reply) {
+      if (request.to_storage) reply = {404};
+      if (request.mentions(row.first)) reply = row.second;
+    });
+    check_input_error([] { open()->list(); }, {"HTTP 404"});
+    HubRequest last = hub.take_requests().back();
+    CHECK(last.to_storage);
+    CHECK(last.headers["authorization"].empty());
+  }
+}
+
+TEST_CASE_FIXTURE(ServedModel, "hub: a circle of redirects is an error") {
+  hub.tamper([](const HubRequest& request, HubReply& reply) {
+    if (request.mentions("/resolve/")) reply = {302, {{"Location", request.target}}};
+  });
+  check_weights_fail({"redirects more than 10 times"});
+}
+
+TEST_CASE_FIXTURE(ServedModel, "hub: a run neither prints nor saves the token") {
+  const ScopedEnvironment token("HF_TOKEN", "hf_secret");
+  hub.serve("org/llama", "test/golden/models/llama3");
+  const testing::TempDir work;
+  const auto train = [&] {
+    const testing::ProgramResult result = testing::run_program(
+        {"./train", work.write("job.toml", "").string(), "model.path=org/llama", "dataset.path=test/golden/rows.jsonl",
+         "device=cpu", "threads=1", "max_steps=1", "output_dir=" + (work / "run").string()});
+    CHECK(hub.take_requests().at(0).headers["authorization"] == "Bearer hf_secret");
+    CHECK((result.out + result.err).find("hf_secret") == std::string::npos);
+    return result.status;
+  };
+  hub.tamper([](const HubRequest&, HubReply& reply) { reply = {401, {{"X-Error-Code", "GatedRepo"}}, "hf_secret"}; });
+  CHECK(train() == 2);
+  hub.tamper({});
+  REQUIRE(train() == 0);
+  CHECK(fs::exists(work / "run/config.toml"));
+  for (const fs::path& folder : {work.path(), hub.home()}) {
+    for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+      INFO(entry.path().string());
+      if (entry.is_regular_file()) CHECK(read_file(entry.path()).find("hf_secret") == std::string::npos);
+    }
+  }
+}
+
 TEST_CASE_FIXTURE(ServedModel, "hub: each source of a token beats those before it") {
   const auto sent = [&] {
     open();
