@@ -185,7 +185,8 @@ void Bpe::append_characters(std::string_view word, std::vector<Token>& tokens) c
     const std::string_view character = word.substr(begin, character_length(word[begin]));
     end = begin + character.size();
     const bool fuse = std::exchange(after_unknown, false) && fuse_unknown_;
-    const int32_t id = character.size() <= 2 ? short_character_ids_[short_character_index(character)] : find(character).value_or(kNone);
+    const int32_t id = character.size() <= 2 ? short_character_ids_[short_character_index(character)]
+                                             : find(character).value_or(kNone);
     if (id != kNone) {
       tokens.push_back({id, begin, end});
     } else if (std::ranges::count(character, kNone, byte_id) == 0) {

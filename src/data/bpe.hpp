@@ -50,7 +50,7 @@ class Bpe {
   std::vector<Merge> merges_;  // by rank
   HashIndex ranks_;
   std::array<int32_t, 0x800> short_character_ids_{};  // by code point
-  std::array<int32_t, 256> byte_ids_{};  // of <0xHH>; kNone without byte fallback
+  std::array<int32_t, 256> byte_ids_{};               // of <0xHH>; kNone without byte fallback
   int32_t unknown_id_ = kNone;
   bool fuse_unknown_;
   bool ignore_merges_;
