@@ -36,9 +36,10 @@ struct DatasetOptions {
   int64_t seed = 0;
   int threads = 1;
   std::function<const Tokenizer&()> tokenizer;  // called only for formats that need one
+  Repository* model = nullptr;                  // where its chat template is looked for
 };
 
-// Every row of the files is either an example or counted as dropped.
+// Every row of the files is an example, is split into several, or is counted as dropped or blank.
 struct LoadedDataset {
   std::unique_ptr<Dataset> examples;
   DatasetFormat format{};                   // never automatic
@@ -46,9 +47,14 @@ struct LoadedDataset {
   int64_t dropped_rows = 0;                 // with no token to predict, perhaps only after the cut
   std::vector<std::string> files;           // as read, in order
   std::vector<std::string> unused_columns;  // in the files, but not part of the format
+  int64_t rows = 0;                         // in the files, but for blank ones
+  int64_t blank_rows = 0;                   // blank lines, and rows of empty cells
+  int64_t split_rows = 0;                   // text longer than max_seq_len, which became several examples
+  std::vector<std::string> warnings;        // about rows that were read, such as a message that the template drops
 };
 
-// A data set with nothing to learn is an InputError. Logs which files it chose and which columns it did not use.
+// A data set with nothing to learn is an InputError. Logs the files that it chose, the columns that it did
+// not use, and the warnings.
 LoadedDataset load_dataset(const DatasetOptions& options);
 
 }  // namespace temper
