@@ -12,6 +12,7 @@ ifdef HAVE_CUDA
 CUDA_ROOT := $(realpath $(shell $(NVCC) --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^.. TOP=//p'))
 cuda_folder_of = $(dir $(firstword $(wildcard $(foreach folder,$2,$(CUDA_ROOT:%=%/$(folder)/$1)))))
 CUDA_INCLUDES := $(addprefix -isystem ,$(call cuda_folder_of,cuda_runtime.h,include targets/*/include))
+CUDA_INCLUDES += $(addprefix -isystem ,$(call cuda_folder_of,cupti.h,extras/CUPTI/include))
 LDLIBS += $(addprefix -L,$(call cuda_folder_of,libcudart_static.a,lib64 lib targets/*/lib)) -lcudart_static -lrt
 
 CUDA_SOURCES := $(filter-out %/without_cuda.cpp,$(wildcard kernels/cuda/*.cpp kernels/cuda/*.cu))

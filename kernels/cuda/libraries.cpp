@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/cublaslt_api.hpp"
 #include "kernels/cuda/cudnn_graph.hpp"
+#include "kernels/cuda/cupti_api.hpp"
 
 namespace temper::cuda {
 namespace {
@@ -42,6 +43,15 @@ NvidiaLibrary load_cublaslt() {
   return with_version("cuBLASLt", file, "cublasLtGetVersion");
 }
 
+// It sits between our runtime and the driver, so unlike the others it must be of the CUDA that we were built for.
+NvidiaLibrary load_cupti() {
+  const SharedLibrary file =
+      SharedLibrary::find({fmt::format("libcupti.so.{}", kBuiltForCuda)}, wheel_name("cuda-cupti", kBuiltForCuda));
+  uint32_t version = 0;
+  file.function<int(uint32_t*)>("cuptiGetVersion")(&version);
+  return {fmt::format("CUPTI (API {})", version), static_cast<int>(version), file};
+}
+
 // cuDNN ends the process when it misses a library, so each is loaded here before the first call that needs it.
 CudnnLibraries load_cudnn() {
   const SharedLibrary file = SharedLibrary::find({"libcudnn.so.9"}, fmt::format("nvidia-cudnn-cu{}", kBuiltForCuda));
@@ -77,6 +87,11 @@ std::vector<std::string> describe_libraries() {
     for (const std::string& line : describe_cudnn()) lines.push_back(line);
   } catch (const LibraryError& error) {
     lines.push_back(fmt::format("cuDNN is unusable: {}", error.what()));
+  }
+  try {
+    lines.push_back(open_cupti().description);
+  } catch (const LibraryError& error) {
+    lines.push_back(fmt::format("CUPTI, which only the profiler needs, is unusable: {}", error.what()));
   }
   return lines;
 }

@@ -2,6 +2,7 @@
 #include "kernels/cuda/hardware.hpp"
 #include "temper/core/error.hpp"
 #include "temper/cuda/backend.hpp"
+#include "temper/cuda/tracing.hpp"
 
 namespace temper {
 namespace {
@@ -17,5 +18,11 @@ CudaDevices find_cuda_devices() { return {0, cuda::nvidia_gpu_present(), kBuiltW
 std::vector<std::string> describe_cuda_libraries() { return {"CUDA: not part of this build"}; }
 
 Backend open_cuda_backend(const CudaOptions& /*options*/) { throw InputError("device = cuda: {}", kBuiltWithoutCuda); }
+
+std::unique_ptr<GpuTracer> open_gpu_tracer(TraceClock /*clock*/) { throw RunError("{}", kBuiltWithoutCuda); }
+
+bool nvtx_tool_attached() { return false; }
+void nvtx_push(const char* /*name*/) {}
+void nvtx_pop() {}
 
 }  // namespace temper

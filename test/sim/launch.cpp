@@ -6,6 +6,7 @@
 #include <map>
 #include <vector>
 
+#include "test/sim/activity.hpp"
 #include "test/sim/memory.hpp"
 #include "test/sim/report.hpp"
 #include "test/sim/scheduler.hpp"
@@ -75,13 +76,14 @@ Arguments with_output_moved(Arguments arguments) {
 }
 
 void queue_grid(Grid grid, Arguments arguments) {
-  enqueue(grid.config.stream, [grid, arguments = std::move(arguments)]() mutable {
+  Work work = [grid, arguments = std::move(arguments)]() mutable {
     std::vector<void*> addresses;
     addresses.reserve(arguments.size());
     for (std::vector<std::byte>& argument : arguments) addresses.push_back(argument.data());
     grid.arguments = addresses.data();
     run_grid(grid);
-  });
+  };
+  enqueue(grid.config.stream, traced_kernel(grid.config, grid.kernel, std::move(work)));
 }
 
 }  // namespace

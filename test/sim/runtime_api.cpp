@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "test/sim/activity.hpp"
 #include "test/sim/memory.hpp"
 #include "test/sim/report.hpp"
 #include "test/sim/settings.hpp"
@@ -142,15 +143,16 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   if (bytes == 0) return cudaSuccess;
   const bool pageable_target = check_copy_side(to, bytes, kind != cudaMemcpyDeviceToHost);
   const bool pageable_source = check_copy_side(from, bytes, kind != cudaMemcpyHostToDevice);
-  sim::push_work(stream, [=] { std::memcpy(to, from, bytes); });
-  if (pageable_target || pageable_source) sim::wait_for(sim::mark_of(stream));
+  const bool pageable = pageable_target || pageable_source;
+  sim::push_work(stream, sim::traced_copy(stream, bytes, kind, pageable, [=] { std::memcpy(to, from, bytes); }));
+  if (pageable) sim::wait_for(sim::mark_of(stream));
   return cudaSuccess;
 }
 
 cudaError_t cudaMemsetAsync(void* start, int value, size_t bytes, cudaStream_t stream) {
   if (bytes == 0) return cudaSuccess;
   expect_device_range("cudaMemsetAsync", start, bytes);
-  sim::push_work(stream, [=] { std::memset(start, value, bytes); });
+  sim::push_work(stream, sim::traced_fill(stream, bytes, [=] { std::memset(start, value, bytes); }));
   return cudaSuccess;
 }
 
@@ -167,11 +169,13 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  const sim::TracedCall call(sim::Call::stream_wait);
   sim::wait_for(sim::mark_of(stream));
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceSynchronize() {
+  const sim::TracedCall call(sim::Call::device_wait);
   sim::wait_for_all_streams();
   return cudaSuccess;
 }
@@ -197,6 +201,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  const sim::TracedCall call(sim::Call::event_wait);
   sim::wait_for(event->recorded);
   return cudaSuccess;
 }

@@ -8,6 +8,7 @@
 
 #include "kernels/cuda/shared_library.hpp"
 #include "temper/core/numeric.hpp"
+#include "test/sim/activity.hpp"
 #include "test/sim/standins/library_faults.hpp"
 
 namespace temper::cuda {
@@ -227,7 +228,7 @@ cublasStatus_t matmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation, c
   if (fault == LibraryFault::failing && p.depth > 64) return CUBLAS_STATUS_EXECUTION_FAILED;
   const double alpha = *static_cast<const float*>(alpha_at) * (fault == LibraryFault::wrong ? 1.1 : 1.0);
   const double beta = *static_cast<const float*>(beta_at);
-  sim::enqueue(stream, [=] {
+  sim::enqueue(stream, "simulated_cublaslt_gemm", [=] {
     constexpr size_t kScribbledBytes = 4096;  // all of it would take longer than the product
     if (workspace_bytes > 0) std::memset(workspace, 0xff, std::min(workspace_bytes, kScribbledBytes));
     const std::vector<float> left = along_depth(p.a, a, p.operation.transpose_a, fault);

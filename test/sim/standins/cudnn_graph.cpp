@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "kernels/cuda/shared_library.hpp"
+#include "test/sim/activity.hpp"
 #include "test/sim/standins/cudnn_workspace.hpp"
 #include "test/sim/standins/library_faults.hpp"
 
@@ -279,13 +280,14 @@ class Plan : public CudnnPlan {
     const int64_t bytes = workspace_bytes();
     check_memory(workspace, bytes);
     if (fault_ == LibraryFault::failing) throw LibraryError("cuDNN stand-in could not run attention");
-    sim::enqueue(context_.stream, [graph = graph_, bindings, fault = fault_, workspace, bytes,
-                                   zeroed = needs_zeroed_workspace()] {
-      const auto* start = static_cast<const char*>(workspace);
-      demand(!zeroed || std::all_of(start, start + bytes, [](char x) { return x == 0; }), "the workspace must be zero");
-      std::memset(workspace, 0xff, bytes);
-      Execution(graph, bindings, fault).run();
-    });
+    sim::enqueue(context_.stream, "simulated_cudnn_sdpa",
+                 [graph = graph_, bindings, fault = fault_, workspace, bytes, zeroed = needs_zeroed_workspace()] {
+                   const auto* start = static_cast<const char*>(workspace);
+                   demand(!zeroed || std::all_of(start, start + bytes, [](char x) { return x == 0; }),
+                          "the workspace must be zero");
+                   std::memset(workspace, 0xff, bytes);
+                   Execution(graph, bindings, fault).run();
+                 });
   }
 
  private:
