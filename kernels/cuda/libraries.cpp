@@ -5,6 +5,7 @@
 #include "kernels/cuda/cublaslt_api.hpp"
 #include "kernels/cuda/cudnn_graph.hpp"
 #include "kernels/cuda/cupti_api.hpp"
+#include "kernels/cuda/nccl_api.hpp"
 
 namespace temper::cuda {
 namespace {
@@ -52,6 +53,17 @@ NvidiaLibrary load_cupti() {
   return {fmt::format("CUPTI (API {})", version), static_cast<int>(version), file};
 }
 
+NvidiaLibrary load_nccl() {
+  const std::string package = fmt::format("nvidia-nccl-cu{}", kBuiltForCuda);
+  const SharedLibrary file = SharedLibrary::find({"libnccl.so.2"}, package);
+  int version = 0;
+  file.function<int(int*)>("ncclGetVersion")(&version);
+  if (version < 21300) {  // which has bf16, and says why a call failed
+    throw LibraryError("{} is older than NCCL 2.13; run `pip install --upgrade {}`", file.path().string(), package);
+  }
+  return {fmt::format("NCCL {}.{}.{}", version / 10000, version / 100 % 100, version % 100), version, file};
+}
+
 // cuDNN ends the process when it misses a library, so each is loaded here before the first call that needs it.
 CudnnLibraries load_cudnn() {
   const SharedLibrary file = SharedLibrary::find({"libcudnn.so.9"}, fmt::format("nvidia-cudnn-cu{}", kBuiltForCuda));
@@ -92,6 +104,11 @@ std::vector<std::string> describe_libraries() {
     lines.push_back(open_cupti().description);
   } catch (const LibraryError& error) {
     lines.push_back(fmt::format("CUPTI, which only the profiler needs, is unusable: {}", error.what()));
+  }
+  try {
+    lines.push_back(open_nccl_api().description);
+  } catch (const LibraryError& error) {
+    lines.push_back(fmt::format("NCCL is unusable, which matters only for several GPUs: {}", error.what()));
   }
   return lines;
 }

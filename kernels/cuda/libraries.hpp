@@ -18,6 +18,7 @@ struct NvidiaLibrary {
 // Each loads its library, built for CUDA 12 or 13, or throws a LibraryError that says why not and what to do.
 NvidiaLibrary load_cublaslt();
 NvidiaLibrary load_cupti();
+NvidiaLibrary load_nccl();
 
 struct CudnnLibraries {
   NvidiaLibrary cudnn;

@@ -48,10 +48,15 @@ void queue_copy(void* to, const void* from, int64_t bytes, cudaMemcpyKind kind, 
 }  // namespace
 
 CudaRuntime::CudaRuntime() {
+  int usual = 0;
+  int urgent = 0;
+  check(cudaDeviceGetStreamPriorityRange(&usual, &urgent), "cudaDeviceGetStreamPriorityRange");
   for (auto& owner : streams_) {
+    // A collective that waits for room on this GPU keeps every other rank waiting too.
+    const int priority = &owner == &streams_[static_cast<size_t>(Stream::communication)] ? urgent : usual;
     cudaStream_t stream = nullptr;
     // Non-blocking, so that a library's use of the default stream stalls neither.
-    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+    check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority), "cudaStreamCreateWithPriority");
     owner.reset(stream);
   }
 }

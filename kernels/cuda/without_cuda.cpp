@@ -2,6 +2,7 @@
 #include "kernels/cuda/hardware.hpp"
 #include "temper/core/error.hpp"
 #include "temper/cuda/backend.hpp"
+#include "temper/cuda/nccl.hpp"
 #include "temper/cuda/tracing.hpp"
 
 namespace temper {
@@ -16,6 +17,8 @@ constexpr const char* kBuiltWithoutCuda =
 CudaDevices find_cuda_devices() { return {0, cuda::nvidia_gpu_present(), kBuiltWithoutCuda}; }
 
 std::vector<std::string> describe_cuda_libraries() { return {"CUDA: not part of this build"}; }
+
+std::unique_ptr<Nccl> open_nccl(Backend& /*backend*/) { throw InputError("NCCL: {}", kBuiltWithoutCuda); }
 
 Backend open_cuda_backend(const CudaOptions& /*options*/) { throw InputError("device = cuda: {}", kBuiltWithoutCuda); }
 

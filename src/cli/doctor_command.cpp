@@ -1,13 +1,22 @@
+#include <algorithm>
 #include <cstdio>
 
 #include "src/cli/commands.hpp"
 #include "temper/check/op_table.hpp"
+#include "temper/core/log.hpp"
+#include "temper/core/numeric.hpp"
 #include "temper/core/text.hpp"
 #include "temper/cpu/backend.hpp"
 #include "temper/cuda/backend.hpp"
+#include "temper/parallel/collective_check.hpp"
+#include "temper/parallel/mesh.hpp"
+#include "temper/parallel/world.hpp"
 
 namespace temper::cli {
 namespace {
+
+constexpr std::string_view kCollectives = "collectives";
+constexpr std::chrono::seconds kDoctorTimeout(120);
 
 struct Examination {
   OpTableSize size;
@@ -15,17 +24,29 @@ struct Examination {
   bool strict;
 };
 
+// The report is rank 0's. The other ranks say only what is wrong.
+void report(const std::string& line, bool trouble = false) {
+  if (world::rank() == 0) {
+    fmt::print("{}\n", line);
+    std::fflush(stdout);
+  } else if (trouble) {
+    log::line_from_any_rank(line);
+  }
+}
+
+bool on_every_rank(bool holds) {
+  return std::ranges::count(world::gather(holds ? 1 : 0, "every rank's checks"), 0) == 0;
+}
+
 // Prints a line for each op, and one more for each case that fails. Returns whether all is well.
-bool examine(Backend backend, const Examination& examination) {
-  fmt::print("\n{}, {}\n", backend.name, format_bytes(backend.memory_bytes));
+bool examine_ops(Backend& backend, const Examination& examination) {
   std::string op;
   int cases = 0;
   int failures = 0;
   bool healthy = true;
   const auto close_op = [&] {
     if (cases == 0) return;
-    fmt::print("  {:<6}{:<20}{:>3} cases\n", failures == 0 ? "ok" : "FAIL", op, cases);
-    std::fflush(stdout);
+    report(fmt::format("  {:<6}{:<20}{:>3} cases", failures == 0 ? "ok" : "FAIL", op, cases));
     cases = failures = 0;
   };
   run_op_table(backend, examination.size, examination.filter, [&](const OpCaseResult& result) {
@@ -35,15 +56,73 @@ bool examine(Backend backend, const Examination& examination) {
     if (result.failure.empty()) return;
     ++failures;
     healthy = false;
-    fmt::print("        {}, {}: {}\n", result.op, result.why, result.failure);
+    report(fmt::format("        {}, {}: {}", result.op, result.why, result.failure), true);
   });
   if (op.empty()) throw InputError("--op {} matches no op", quote(examination.filter));
   close_op();
 
   for (const auto& [name, implementation, reason] : backend.kernels->paths()) {
-    fmt::print("  {} runs on {}{}\n", name, implementation,
-               reason.empty() ? "" : "; the fast path gave way: " + reason);
+    report(fmt::format("  {} runs on {}{}", name, implementation,
+                       reason.empty() ? "" : "; the fast path gave way: " + reason),
+           !reason.empty());
     if (examination.strict && !reason.empty()) healthy = false;
+  }
+  return healthy;
+}
+
+bool examine_collectives(Backend& backend, const Examination& examination) {
+  const bool gpu = backend.cuda_device >= 0;
+  Communicator group;
+  try {
+    group = connect_world(backend);
+  } catch (const RunError& error) {
+    if (world::size() > 1) throw;
+    report(fmt::format("  {:<6}NCCL: {}", examination.strict ? "FAIL" : "skip", error.what()));
+    return !examination.strict;
+  }
+  const int64_t timed_bytes = examination.size == OpTableSize::small ? 64 * kKiB : gpu ? 512 * kMiB : 64 * kMiB;
+  bool healthy = true;
+  for (const auto& [name, failure, rate] : check_collectives(backend, group, timed_bytes)) {
+    if (!failure.empty()) report(fmt::format("        {}: {}", name, failure), true);
+    const bool passed = on_every_rank(failure.empty());
+    report(fmt::format("  {:<6}{:<20}{:>3} {}", passed ? "ok" : "FAIL", (gpu ? "nccl:" : "mpi:") + name, group.size(),
+                       group.size() == 1 ? "rank"
+                                         : fmt::format("ranks, bus bandwidth {:.3g} GB/s on {}", rate / 1e9,
+                                                       format_bytes(timed_bytes))));
+    healthy = healthy && passed;
+  }
+  return healthy;
+}
+
+bool examine(Backend backend, const Examination& examination) {
+  report(fmt::format("\n{}, {}", backend.name, format_bytes(backend.memory_bytes)));
+  const bool healthy = examination.filter == kCollectives || examine_ops(backend, examination);
+  const bool has_collectives = backend.cuda_device >= 0 || world::size() > 1;
+  if (!has_collectives || (!examination.filter.empty() && examination.filter != kCollectives)) return healthy;
+  return examine_collectives(backend, examination) && healthy;
+}
+
+Backend open_gpu(int device, const Examination& examination) {
+  const PathChoice path = examination.filter == kCollectives ? PathChoice::portable : PathChoice::automatic;
+  return open_cuda_backend({.device = device, .matmul = path, .attention = path});
+}
+
+// As in training, each rank has one device.
+bool examine_as_rank(int gpus, const Examination& examination) {
+  if (on_every_rank(gpus > 0) != (gpus > 0)) throw InputError("this rank has a GPU, but some other rank has none");
+  return on_every_rank(
+      examine(gpus > 0 ? open_gpu(world::local_rank() % gpus, examination) : open_cpu_backend(world::own_cores()),
+              examination));
+}
+
+bool examine_alone(bool cpu, int gpus, const Examination& examination) {
+  if (examination.filter == kCollectives && gpus == 0) {
+    throw InputError("--op collectives needs a GPU, or several ranks under mpirun");
+  }
+  bool healthy =
+      !cpu || examination.filter == kCollectives || examine(open_cpu_backend(available_cores()), examination);
+  for (int device = 0; device < gpus; ++device) {
+    healthy = examine(open_gpu(device, examination), examination) && healthy;
   }
   return healthy;
 }
@@ -54,19 +133,19 @@ int run_doctor(Arguments& arguments) {
                                 arguments.take_option("--op").value_or(""), arguments.take_flag("--strict")};
   arguments.expect_no_more();
   if (!only.empty() && only != "cpu" && only != "cuda") throw InputError("--device {} is not cpu or cuda", quote(only));
+  world::join(kDoctorTimeout);
 
+  report(world::describe_mpi());
   CudaDevices gpus;
   if (only != "cpu") {
-    for (const std::string& line : describe_cuda_libraries()) fmt::print("{}\n", line);
+    for (const std::string& line : describe_cuda_libraries()) report(line);
     gpus = find_cuda_devices();
     if (gpus.count == 0 && only == "cuda") throw InputError("--device cuda, but {}", gpus.why_none);
-    if (gpus.count == 0) fmt::print("GPU: none, since {}\n", gpus.why_none);
+    if (gpus.count == 0) report("GPU: none, since " + gpus.why_none);
   }
-  bool healthy = only == "cuda" || examine(open_cpu_backend(available_cores()), examination);
-  for (int device = 0; device < gpus.count; ++device) {
-    healthy = examine(open_cuda_backend({.device = device}), examination) && healthy;
-  }
-  fmt::print("\n{}\n", healthy ? "Every check passed." : "Some checks FAILED.");
+  const bool healthy = world::size() > 1 ? examine_as_rank(gpus.count, examination)
+                                         : examine_alone(only != "cuda", gpus.count, examination);
+  report(healthy ? "\nEvery check passed." : "\nSome checks FAILED.");
   return healthy ? 0 : 1;
 }
 
@@ -75,12 +154,15 @@ int run_doctor(Arguments& arguments) {
 const Command kDoctorCommand{"doctor", "doctor [options]", "list devices and libraries, and check each op on them",
                              R"(Options:
   --device cpu|cuda  only that kind of device; an error if there is none
-  --op NAME          only ops whose name contains NAME
+  --op NAME          only ops whose name contains NAME; `collectives` for those alone
   --quick            only the small cases
-  --strict           also fail if a library's fast path gave way to its fallback
+  --strict           also fail if a library's fast path gave way to its fallback, or a GPU has no NCCL
 
-Example:
+Under mpirun each rank checks its own device, and the collectives run among them all and are timed.
+
+Examples:
   ./train doctor --device cuda --strict
+  mpirun -np 8 --bind-to none ./train doctor --op collectives
 )",
                              run_doctor};
 

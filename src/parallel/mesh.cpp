@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "src/parallel/mpi_transport.hpp"
+#include "src/parallel/nccl_session.hpp"
 #include "temper/parallel/world.hpp"
 
 namespace temper {
@@ -19,6 +20,7 @@ std::string list_divisors(int64_t n) {
 
 // The group of `size` ranks, `stride` apart, that has `rank` in it.
 struct RankGroup {
+  const char* name;
   int rank;
   int size;
   int stride;
@@ -34,11 +36,27 @@ struct RankGroup {
 
 template <class Connect>
 Mesh build_mesh(MeshShape shape, int rank, Connect connect) {
-  return {.replicas = connect(RankGroup{rank, shape.replicas, shape.shards * shape.tensor}),
-          .shards = connect(RankGroup{rank, shape.shards, shape.tensor}),
-          .tensor = connect(RankGroup{rank, shape.tensor, 1}),
-          .all = connect(RankGroup{rank, shape.ranks(), 1})};
+  return {.replicas = connect(RankGroup{"replicas", rank, shape.replicas, shape.shards * shape.tensor}),
+          .shards = connect(RankGroup{"shards", rank, shape.shards, shape.tensor}),
+          .tensor = connect(RankGroup{"tensor", rank, shape.tensor, 1}),
+          .all = connect(RankGroup{"all", rank, shape.ranks(), 1})};
 }
+
+class Connector {
+ public:
+  explicit Connector(Backend& backend)
+      : nccl_(backend.cuda_device >= 0 ? std::make_shared<NcclSession>(backend) : nullptr) {}
+
+  Communicator connect(RankGroup group) const {
+    if (!nccl_) return {group.place(), group.size, Communicator::Library::mpi, make_mpi_transport(group.members())};
+    // Each transport keeps the whole session alive.
+    return {group.place(), group.size, Communicator::Library::nccl,
+            std::shared_ptr<Transport>(nccl_, &nccl_->connect(group.members(), group.name))};
+  }
+
+ private:
+  std::shared_ptr<NcclSession> nccl_;
+};
 
 }  // namespace
 
@@ -80,11 +98,14 @@ Mesh dry_mesh(MeshShape shape, int rank) {
 
 Mesh connect_mesh(MeshShape shape, Backend& backend) {
   require(shape.ranks() == world::size(), "a mesh of {} ranks in a world of {}", shape.ranks(), world::size());
-  require(backend.cuda_device < 0 || shape.ranks() == 1, "GPUs have no transport");
-  return build_mesh(shape, world::rank(), [&](RankGroup group) {
-    if (group.size == 1) return Communicator();
-    return Communicator(group.place(), group.size, Communicator::Library::mpi, make_mpi_transport(group.members()));
-  });
+  if (shape.ranks() == 1) return {};
+  const Connector connector(backend);
+  return build_mesh(shape, world::rank(),
+                    [&](RankGroup group) { return group.size == 1 ? Communicator() : connector.connect(group); });
+}
+
+Communicator connect_world(Backend& backend) {
+  return Connector(backend).connect({"all", world::rank(), world::size(), 1});
 }
 
 }  // namespace temper

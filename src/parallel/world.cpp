@@ -10,6 +10,7 @@
 #include "src/parallel/cores.hpp"
 #include "src/parallel/deadline.hpp"
 #include "src/parallel/launcher.hpp"
+#include "src/parallel/nccl_session.hpp"
 #include "src/parallel/transfers.hpp"
 #include "src/parallel/watchdog.hpp"
 #include "temper/core/error.hpp"
@@ -99,6 +100,7 @@ void take_rank_from_launcher() {
 
 void join(const Config& config) {
   const Launch launch = detect_launch();
+  if (config.deterministic && launch.ranks > 1) fix_nccl_choices();
   const int idle = meet(launch, std::chrono::seconds(config.parallel.timeout_seconds));
   if (size() > 1) expect_same_config(config);
   if (idle > 0 && (!config.threads || *config.threads > own_cores())) {

@@ -92,6 +92,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   const sim::Machine machine = sim::machine_setting();
   *properties = {};
   std::strcpy(properties->name, "Temper simulator");
+  properties->uuid.bytes[0] = static_cast<char>(device);
   properties->major = machine.sm_version / 10;
   properties->minor = machine.sm_version % 10;
   properties->multiProcessorCount = kSmCount;
@@ -163,6 +164,16 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
   return cudaSuccess;
 }
 
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  *least = 0;
+  *greatest = -5;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
+  return cudaStreamCreateWithFlags(stream, flags);
+}
+
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   sim::destroy_stream(stream);
   return cudaSuccess;
@@ -198,6 +209,10 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   if (sim::fault_setting().kind != sim::Fault::Kind::drop_wait) sim::push_wait(stream, event->recorded);
   return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return sim::has_finished(event->recorded) ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {

@@ -44,12 +44,15 @@ Order order_setting() {
                         {"shuffled", Order::shuffled}});
 }
 
+int local_ranks() { return std::stoi(environment("OMPI_COMM_WORLD_LOCAL_SIZE").value_or("1")); }
+
 Machine machine_setting() {
   return choose<Machine>("TEMPER_SIM_MACHINE", environment("TEMPER_SIM_MACHINE").value_or("sm_90"),
                          {{"sm_90", {}},
                           {"sm_89", {.sm_version = 89, .max_shared_bytes = 101376}},
                           {"sm_80", {.sm_version = 80, .max_shared_bytes = 166912}},
                           {"sm_75", {.sm_version = 75, .max_shared_bytes = 65536}},
+                          {"one-gpu", {.devices = 1}},
                           {"no-gpu", {.devices = 0}},
                           {"old-driver", {.driver_version = 11040}},
                           {"no-driver", {.driver_version = 0}}});

@@ -10,9 +10,11 @@ namespace temper::sim {
 
 Order order_setting();
 
+int local_ranks();
+
 struct Machine {
   int driver_version = CUDART_VERSION;  // 0 without a driver
-  int devices = 1;
+  int devices = local_ranks();
   int sm_version = 90;
   int max_shared_bytes = 232448;
 };

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <deque>
 #include <vector>
@@ -21,6 +22,7 @@ struct CUstream_st {  // NOLINT(readability-identifier-naming)
 
   std::deque<Item> items;
   int64_t last_ticket = 0;
+  std::atomic<int64_t> finished_ticket = 0;
   bool destroyed = false;
 };
 
@@ -57,8 +59,10 @@ void advance(Mark mark) {  // NOLINT(misc-no-recursion): as deep as streams wait
   while (!reached(mark)) {
     advance(mark.stream->items.front().awaited);
     const std::function<void()> work = std::move(mark.stream->items.front().work);
+    const int64_t ticket = mark.stream->items.front().ticket;
     mark.stream->items.pop_front();
     if (work) work();
+    mark.stream->finished_ticket = ticket;
   }
 }
 
@@ -109,6 +113,10 @@ void wait_for_all_streams() {
   std::sort(ends.begin(), ends.end(), [](Mark a, Mark b) { return a.ticket > b.ticket; });
   for (const Mark end : ends) run_up_to(end);
 }
+
+void run_for_peer(Mark mark) { streams().working ? advance(mark) : run_up_to(mark); }
+
+bool has_finished(Mark mark) { return mark.stream == nullptr || mark.stream->finished_ticket >= mark.ticket; }
 
 Counts counts() { return streams().counts; }
 

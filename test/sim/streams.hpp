@@ -25,4 +25,10 @@ Mark mark_of(cudaStream_t stream);
 void wait_for(Mark mark);
 void wait_for_all_streams();
 
+// For work that another process is waiting for. Queued work may call it, for a mark that is older than itself.
+void run_for_peer(Mark mark);
+
+// Runs nothing, and any thread may ask.
+bool has_finished(Mark mark);
+
 }  // namespace temper::sim

@@ -36,6 +36,10 @@ struct Mesh {
 Mesh dry_mesh(MeshShape shape, int rank);
 
 // The world's ranks, over NCCL on GPUs and MPI on CPUs. `backend` must outlive it.
+// Each group of more than one rank has a communicator of its own, so two groups may be used on different streams.
 Mesh connect_mesh(MeshShape shape, Backend& backend);
+
+// One group of every rank, which goes through the library even if there is only one.
+Communicator connect_world(Backend& backend);
 
 }  // namespace temper

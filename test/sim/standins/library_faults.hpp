@@ -7,7 +7,7 @@
 
 namespace temper::sim {
 
-// What TEMPER_SIM_CUBLASLT or TEMPER_SIM_CUDNN does to that stand-in. It is read when the library is opened.
+// What TEMPER_SIM_CUBLASLT, _CUDNN or _NCCL does to that stand-in. It is read when the library is opened.
 enum class LibraryFault : uint8_t {
   none,
   missing,          // it cannot be loaded
@@ -23,13 +23,14 @@ enum class LibraryFault : uint8_t {
   wrong_far,        // its results are, past an example's first 128 tokens
   overreaching,     // it multiplies a whole tile of 128 values, however short the example
   wrong_window,     // its window is one key too long
+  stuck,            // NCCL's second collective never ends; with `failing`, it also reports an error
 };
 
 inline LibraryFault library_fault(const char* variable) {
   const std::string value = environment(variable).value_or("none");
   uint8_t index = 0;
   for (const char* name : {"none", "missing", "refusing", "picky", "failing", "wrong", "wrong_backward", "imprecise",
-                           "greedy", "old", "wrong_ungrouped", "wrong_far", "overreaching", "wrong_window"}) {
+                           "greedy", "old", "wrong_ungrouped", "wrong_far", "overreaching", "wrong_window", "stuck"}) {
     if (value == name) return static_cast<LibraryFault>(index);
     ++index;
   }

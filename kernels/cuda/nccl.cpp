@@ -1,0 +1,145 @@
+#include "temper/cuda/nccl.hpp"
+
+#include <atomic>
+#include <cstring>
+#include <exception>
+
+#include "kernels/cuda/check.hpp"
+#include "kernels/cuda/collective_log.hpp"
+#include "kernels/cuda/nccl_api.hpp"
+#include "kernels/cuda/runtime.hpp"
+
+namespace temper::cuda {
+namespace {
+
+int nccl_type(DType summable) { return summable == DType::f32 ? kNcclFloat32 : kNcclBfloat16; }
+
+// What a process's communicators have in common.
+struct NcclContext {
+  std::string explain(int result, ncclComm* comm) const {
+    const std::string_view detail = api.last_error(comm);
+    return fmt::format("{}{}{}", api.error_string(result), detail.empty() ? "" : ": ", detail);
+  }
+
+  void check_call(int result, std::string_view call, ncclComm* comm) const {
+    if (result != kNcclSuccess) throw RunError("{} failed: {}", call, explain(result, aborted ? nullptr : comm));
+  }
+
+  NcclApi api;
+  const CudaRuntime& runtime;
+  CollectiveLog log;
+  std::atomic<bool> aborted = false;
+};
+
+class NcclTransport final : public Transport {
+ public:
+  NcclTransport(NcclContext& context, ncclComm* comm, std::string group)
+      : context_(context), comm_(comm), group_(std::move(group)) {}
+
+  ncclComm* comm() const { return comm_; }
+
+  void all_reduce(Tensor x, Stream stream) override {
+    queue("nccl:all_reduce", x, stream, context_.api.all_reduce, x.data(), x.data(), x.elements(), nccl_type(x.dtype()),
+          kNcclSum);
+  }
+
+  void all_gather(Tensor whole, ConstTensor shard, Stream stream) override {
+    queue("nccl:all_gather", whole, stream, context_.api.all_gather, shard.data(), whole.data(), shard.bytes(),
+          kNcclUint8);
+  }
+
+  void reduce_scatter(Tensor shard, ConstTensor whole, Stream stream) override {
+    queue("nccl:reduce_scatter", whole, stream, context_.api.reduce_scatter, whole.data(), shard.data(),
+          shard.elements(), nccl_type(shard.dtype()), kNcclSum);
+  }
+
+ private:
+  template <class Function, class... Arguments>
+  void queue(std::string_view name, ConstTensor whole, Stream stream, Function function, Arguments... arguments) {
+    cudaStream_t handle = context_.runtime.handle(stream);
+    context_.log.record({name, group_, ++queued_, whole.bytes()}, handle, [&] {
+      if (context_.aborted) throw RunError("{}: NCCL was aborted", name);
+      context_.check_call(function(arguments..., comm_, handle), name, comm_);
+    });
+  }
+
+  NcclContext& context_;
+  ncclComm* comm_;
+  std::string group_;
+  uint64_t queued_ = 0;
+};
+
+class NcclCommunicators final : public Nccl {
+ public:
+  explicit NcclCommunicators(Backend& backend)
+      : context_{open_nccl_api(), dynamic_cast<const CudaRuntime&>(*backend.runtime)}, device_(backend.cuda_device) {}
+
+  ~NcclCommunicators() override {
+    if (std::uncaught_exceptions() > 0) abort();
+    if (context_.aborted) return;
+    for (const NcclTransport& transport : transports_) context_.api.destroy(transport.comm());
+  }
+
+  GpuUuid gpu() const override {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, device_), "cudaGetDeviceProperties");
+    GpuUuid uuid;
+    std::memcpy(uuid.data(), &properties.uuid, uuid.size());
+    return uuid;
+  }
+
+  NcclId new_id() override {
+    NcclId id{};
+    context_.check_call(context_.api.get_unique_id(&id), "ncclGetUniqueId", nullptr);
+    return id;
+  }
+
+  Transport& connect(const NcclId& id, int rank, int size, std::string group) override {
+    check(cudaSetDevice(device_), "cudaSetDevice");
+    ncclComm* comm = nullptr;
+    context_.check_call(context_.api.init_rank(&comm, size, id, rank), "ncclCommInitRank", nullptr);
+    const std::lock_guard lock(mutex_);
+    return transports_.emplace_back(context_, comm, std::move(group));
+  }
+
+  void drain() noexcept override {
+    if (std::uncaught_exceptions() > 0) abort();  // the peers may never join what is queued
+    cudaDeviceSynchronize();
+  }
+
+  NcclProgress progress() override {
+    check(cudaSetDevice(device_), "cudaSetDevice");
+    NcclProgress progress = context_.log.progress();
+    const std::lock_guard lock(mutex_);
+    for (const NcclTransport& transport : transports_) {
+      if (context_.aborted) break;
+      int error = kNcclSuccess;
+      if (const int result = context_.api.get_async_error(transport.comm(), &error); result != kNcclSuccess) {
+        error = result;
+      }
+      if (error != kNcclSuccess) progress.error = context_.explain(error, transport.comm());
+    }
+    return progress;
+  }
+
+  void abort() noexcept override {
+    const std::lock_guard lock(mutex_);
+    if (context_.aborted.exchange(true)) return;
+    for (const NcclTransport& transport : transports_) context_.api.abort(transport.comm());
+  }
+
+ private:
+  NcclContext context_;
+  int device_;
+  std::mutex mutex_;
+  std::deque<NcclTransport> transports_;
+};
+
+}  // namespace
+}  // namespace temper::cuda
+
+namespace temper {
+
+std::unique_ptr<Nccl> open_nccl(Backend& backend) { return std::make_unique<cuda::NcclCommunicators>(backend); }
+
+}  // namespace temper

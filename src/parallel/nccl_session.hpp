@@ -1,0 +1,34 @@
+#pragma once
+
+#include <future>
+#include <thread>
+#include <vector>
+
+#include "temper/cuda/nccl.hpp"
+
+namespace temper {
+
+// NCCL on every rank's GPU, with a thread that tells the watchdog how its collectives are getting on.
+// Every rank of the world must make the same calls.
+class NcclSession {
+ public:
+  explicit NcclSession(Backend& backend);  // two ranks on one GPU are an InputError
+  NcclSession(const NcclSession&) = delete;
+  NcclSession& operator=(const NcclSession&) = delete;
+  ~NcclSession();
+
+  // A new communicator for these ranks of the world, which lasts as long as the session.
+  Transport& connect(const std::vector<int>& members, const std::string& group);
+
+ private:
+  void observe(const std::future<void>& closing) const;
+
+  std::unique_ptr<Nccl> nccl_;
+  std::promise<void> closing_;
+  std::thread observer_;
+};
+
+// Holds NCCL to one order of summing, unless the environment already chooses. Call it before threads start.
+void fix_nccl_choices();
+
+}  // namespace temper

@@ -1,0 +1,193 @@
+#include <unistd.h>
+
+#include <type_traits>
+
+#include "kernels/cuda/nccl_api.hpp"
+#include "temper/cuda/backend.hpp"
+#include "temper/device/arena.hpp"
+#include "temper/parallel/mesh.hpp"
+#include "temper/parallel/world.hpp"
+#include "test/sim/sim.hpp"
+#include "test/support/ranks.hpp"
+#include "test/support/tiny_run.hpp"
+
+#if __has_include(<nccl.h>)
+#include <nccl.h>
+#endif
+
+namespace temper::testing {
+namespace {
+
+// A rank's GPU with two groups of every rank, and two vectors.
+struct GpuRank {
+  void queue_wait(Stream waiter, Stream awaited) const {
+    event->record(awaited);
+    event->make_wait(waiter);
+  }
+
+  float first_of(ConstTensor values) const {
+    float value = 0;
+    gpu.runtime->download(&value, values.data(), sizeof value);
+    return value;
+  }
+
+  Backend gpu = open_cuda_backend(
+      {.device = world::local_rank(), .matmul = PathChoice::portable, .attention = PathChoice::portable});
+  Mesh mesh = connect_mesh({.shards = world::size()}, gpu);
+  Arena arena{*gpu.runtime, Arena::kUnlimited, true};
+  Buffer x = arena.allocate("x", Category::communication, DType::f32, {1, 8});
+  Buffer y = arena.allocate("y", Category::communication, DType::f32, {1, 8});
+  std::unique_ptr<Event> event = gpu.runtime->create_event();
+};
+
+ProgramResult examine_collectives(int ranks, const Words& options = {}) {
+  return run_program((ranks > 1 ? mpirun(ranks) : Words{}) +
+                     Words{"./train-sim", "doctor", "--device=cuda", "--op=collectives", "--quick"} + options);
+}
+
+void expect_ending(const ProgramResult& job, int status, std::initializer_list<std::string_view> parts = {}) {
+  CHECK_MESSAGE(job.status == status, job.out, job.err);
+  check_contains(job.out + job.err, parts);
+}
+
+}  // namespace
+
+#ifdef NCCL_VERSION_CODE
+
+// A type of nccl.h as we declare it.
+template <class T>
+using AsWeDeclare = std::conditional_t<
+    std::is_enum_v<T>, int,
+    std::conditional_t<std::is_same_v<T, ncclResult_t*>, int*,
+                       std::conditional_t<std::is_same_v<T, ncclUniqueId>, NcclId,
+                                          std::conditional_t<std::is_same_v<T, ncclUniqueId*>, NcclId*, T>>>>;
+
+template <class Result, class... Arguments>
+auto as_we_declare(Result (*)(Arguments...)) -> AsWeDeclare<Result> (*)(AsWeDeclare<Arguments>...);
+
+TEST_CASE("nccl: our declarations agree with nccl.h") {
+  using cuda::NcclApi;
+  CHECK(std::is_same_v<decltype(NcclApi::error_string), decltype(as_we_declare(ncclGetErrorString))>);
+  CHECK(std::is_same_v<decltype(NcclApi::last_error), decltype(as_we_declare(ncclGetLastError))>);
+  CHECK(std::is_same_v<decltype(NcclApi::get_unique_id), decltype(as_we_declare(ncclGetUniqueId))>);
+  CHECK(std::is_same_v<decltype(NcclApi::init_rank), decltype(as_we_declare(ncclCommInitRank))>);
+  CHECK(std::is_same_v<decltype(NcclApi::get_async_error), decltype(as_we_declare(ncclCommGetAsyncError))>);
+  CHECK(std::is_same_v<decltype(NcclApi::destroy), decltype(as_we_declare(ncclCommDestroy))>);
+  CHECK(std::is_same_v<decltype(NcclApi::abort), decltype(as_we_declare(ncclCommAbort))>);
+  CHECK(std::is_same_v<decltype(NcclApi::all_reduce), decltype(as_we_declare(ncclAllReduce))>);
+  CHECK(std::is_same_v<decltype(NcclApi::all_gather), decltype(as_we_declare(ncclAllGather))>);
+  CHECK(std::is_same_v<decltype(NcclApi::reduce_scatter), decltype(as_we_declare(ncclReduceScatter))>);
+  CHECK(sizeof(NcclId) == sizeof(ncclUniqueId));
+  for (const size_t size : {sizeof(ncclResult_t), sizeof(ncclDataType_t), sizeof(ncclRedOp_t)}) {
+    CHECK(size == sizeof(int));
+  }
+  CHECK(std::vector{cuda::kNcclSuccess, cuda::kNcclSum, cuda::kNcclUint8, cuda::kNcclFloat32, cuda::kNcclBfloat16} ==
+        std::vector<int>{ncclSuccess, ncclSum, ncclUint8, ncclFloat32, ncclBfloat16});
+}
+
+#else
+TEST_CASE("nccl: our declarations agree with nccl.h" * skip_unless(false, "nccl.h is missing")) {}
+#endif
+
+TEST_CASE("nccl: doctor checks a communicator of one, and needs the library only if strict") {
+  expect_ending(examine_collectives(1, {"--strict"}), 0, {"NCCL stand-in", "ok    nccl:reduce_scatter"});
+  {
+    const ScopedEnvironment fault("TEMPER_SIM_NCCL", "wrong");
+    expect_ending(examine_collectives(1), 1, {"FAIL  nccl:all_reduce", "ok    nccl:all_gather"});
+  }
+  const ScopedEnvironment fault("TEMPER_SIM_NCCL", "missing");
+  expect_ending(examine_collectives(1), 0, {"skip  NCCL"});
+  expect_ending(examine_collectives(1, {"--strict"}), 1, {"FAIL  NCCL"});
+}
+
+TEST_CASE("nccl: doctor checks every rank's collectives" * skip_without_mpirun()) {
+  expect_ending(examine_collectives(3), 0, {"ok    nccl:all_gather", "3 ranks, bus bandwidth"});
+  {
+    const ScopedEnvironment fault("TEMPER_SIM_FAULT", "drop-wait");
+    CHECK(examine_collectives(2).status != 0);
+  }
+  const ScopedEnvironment machine("TEMPER_SIM_MACHINE", "one-gpu");
+  expect_ending(examine_collectives(2), 2, {"error: ranks 0-1 are on one GPU"});
+}
+
+TEST_CASE("nccl: collectives run late, yet ranks that wait in different places meet" * skip_without_mpirun()) {
+  const auto body = [] {
+    const GpuRank rank;
+    const auto queue_two_sums = [&](bool wait_for_x) {
+      rank.gpu.kernels->fill(rank.x, static_cast<float>(1 + world::rank()));
+      rank.gpu.kernels->fill(rank.y, 10);
+      rank.queue_wait(Stream::communication, Stream::compute);
+      rank.mesh.shards.all_reduce(rank.x, Stream::communication);
+      if (wait_for_x) rank.queue_wait(Stream::compute, Stream::communication);
+      rank.mesh.all.all_reduce(rank.y, Stream::compute);
+    };
+    queue_two_sums(false);
+    CHECK(rank.first_of(rank.x) == 1 + world::rank());  // the missing wait shows
+    world::barrier("both to have looked");
+    rank.gpu.runtime->synchronize();
+
+    queue_two_sums(world::rank() == 0);  // so rank 0 begins with x, and rank 1 with y
+    CHECK(rank.first_of(rank.y) == 20);
+    rank.queue_wait(Stream::compute, Stream::communication);
+    CHECK(rank.first_of(rank.x) == 3);
+
+    queue_two_sums(true);  // rank 0 waits for the GPUs, while rank 1 waits for rank 0's host
+    if (world::rank() == 0) CHECK(rank.first_of(rank.y) == 20);
+    world::barrier("rank 0");
+    CHECK(rank.first_of(rank.x) == 3);
+
+    queue_two_sums(true);  // and a slow rank is no failure
+    if (world::rank() == 0) sleep(3);
+    CHECK(rank.first_of(rank.x) == 3);
+  };
+  expect_ending(run_on_ranks(2, body, 2), 0);
+}
+
+TEST_CASE("nccl: the stand-in refuses what the manual forbids" * skip_without_mpirun()) {
+  SUBCASE("communicators used in different orders") {
+    const ProgramResult job = run_on_ranks(2, [] {
+      const GpuRank rank;
+      for (const int turn : {0, 1}) {
+        if (turn == world::rank()) rank.mesh.shards.all_reduce(rank.x, Stream::communication);
+        if (turn != world::rank()) rank.mesh.all.all_reduce(rank.y, Stream::compute);
+      }
+    });
+    expect_ending(job, sim::kFailureStatus, {"the same collectives in the same order"});
+  }
+  SUBCASE("another rank's part as the shard") {
+    const ProgramResult job = run_on_ranks(2, [] {
+      const GpuRank rank;
+      rank.mesh.all.all_gather(rank.x, rank.x.slice_cols(0, 4), Stream::compute);
+    });
+    expect_ending(job, sim::kFailureStatus, {"the buffers overlap"});
+  }
+}
+
+TEST_CASE("nccl: a failure ends every rank, whatever the GPUs are waiting for" * skip_without_mpirun()) {
+  const auto three_sums = [] {
+    const GpuRank rank;
+    for (int i = 0; i < 3; ++i) rank.mesh.all.all_reduce(rank.x, Stream::compute);
+    rank.gpu.runtime->synchronize();
+  };
+  SUBCASE("a stuck kernel") {
+    const ScopedEnvironment fault("TEMPER_SIM_NCCL", "stuck");
+    expect_ending(run_on_ranks(2, three_sums, 2), 1,
+                  {"every rank has been waiting", "ranks 0-1 were waiting for nccl:all_reduce of 32 B",
+                   "collective 2 of the group \"all\"", "aborted an NCCL communicator"});
+  }
+  SUBCASE("an error in the background") {
+    const ScopedEnvironment fault("TEMPER_SIM_NCCL", "failing");
+    expect_ending(run_on_ranks(2, three_sums), 1, {"while waiting for nccl:all_reduce", "network error"});
+  }
+  SUBCASE("an exception behind a collective that nobody joins") {
+    const ProgramResult job = run_on_ranks(2, [] {
+      const GpuRank rank;
+      if (world::rank() == 0) return world::barrier("rank 1");
+      rank.mesh.all.all_reduce(rank.x, Stream::compute);
+      throw RunError("the disk is full");
+    });
+    expect_ending(job, 1, {"rank 1: error: the disk is full"});
+  }
+}
+
+}  // namespace temper::testing

@@ -1,0 +1,283 @@
+// NCCL, as its manual describes it. A collective is queued on its stream, and when it runs it trades bytes over MPI.
+//
+// A real GPU gets on with its queue while its host waits for something else, and a simulated one does not. So a rank
+// that is waiting runs a collective once a peer has begun it. Inside a collective it does so only for those queued
+// earlier, which cannot depend on the one that it is in. The oldest that any rank has begun thus always finishes.
+#include "kernels/cuda/nccl_api.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <limits>
+#include <map>
+#include <utility>
+
+#include "kernels/cuda/shared_library.hpp"
+#include "src/parallel/transfers.hpp"
+#include "temper/core/numeric.hpp"
+#include "temper/parallel/world.hpp"
+#include "test/sim/standins/library_faults.hpp"
+#include "test/sim/streams.hpp"
+
+struct ncclComm {  // NOLINT(readability-identifier-naming)
+  struct Queued {
+    int64_t order;  // among all of this process's collectives
+    temper::sim::Mark mark;
+  };
+
+  int rank = 0;
+  std::vector<int> members;  // ranks of the world
+  temper::mpi::Tag tag{};
+  std::deque<Queued> not_begun;
+  std::atomic<bool> closed = false;
+  std::atomic<int> async_error = 0;
+};
+
+namespace temper::cuda {
+namespace {
+
+using sim::LibraryFault;
+
+constexpr int kNcclInvalidArgument = 4;
+constexpr int kNcclRemoteError = 6;
+
+struct NcclState {
+  LibraryFault fault = LibraryFault::none;
+  std::deque<ncclComm> comms;
+  std::map<int, int64_t> shared_with;  // how many collectives were queued with each other rank, in any communicator
+  int64_t queued = 0;
+  int64_t running = std::numeric_limits<int64_t>::max();  // the innermost one's order
+  int ids = 0;
+};
+
+NcclState& nccl_state() {
+  static auto* const instance = new NcclState;
+  return *instance;
+}
+
+struct NcclCall {
+  enum class Kind : int { all_reduce, all_gather, reduce_scatter };
+
+  // What every member must agree on.
+  struct Signature {
+    Kind kind;
+    int type;
+    size_t count;
+    int64_t place;  // among the collectives that the two ranks share
+
+    bool operator==(const Signature&) const = default;
+  };
+
+  Kind kind;
+  const std::byte* from;
+  std::byte* to;
+  size_t count;
+  int type;
+  std::vector<int64_t> places;  // by member
+
+  size_t part_bytes() const { return count * (type == kNcclUint8 ? 1 : type == kNcclBfloat16 ? 2 : 4); }
+};
+
+std::string describe_call(const NcclCall::Signature& call) {
+  const char* const names[] = {"ncclAllReduce", "ncclAllGather", "ncclReduceScatter"};
+  return fmt::format("{} of {} elements of type {} as their collective {}", names[static_cast<int>(call.kind)],
+                     call.count, call.type, call.place);
+}
+
+void run_what_peers_have_begun() {
+  for (ncclComm& comm : nccl_state().comms) {
+    for (const int member : comm.members) {
+      if (comm.not_begun.empty() || comm.not_begun.front().order > nccl_state().running) break;
+      if (member != world::rank() && mpi::has_arrived(member, comm.tag)) sim::run_for_peer(comm.not_begun.front().mark);
+    }
+  }
+}
+
+void expect_agreement(const ncclComm& comm, const NcclCall& call) {
+  std::vector<NcclCall::Signature> ours(comm.members.size());
+  for (size_t i = 0; i < ours.size(); ++i) ours[i] = {call.kind, call.type, call.count, call.places[i]};
+  std::vector<NcclCall::Signature> theirs = ours;
+  mpi::Transfers transfers(comm.tag, "the simulated NCCL");
+  for (size_t i = 0; i < ours.size(); ++i) {
+    if (comm.members[i] == world::rank()) continue;
+    transfers.receive(comm.members[i], std::as_writable_bytes(std::span(&theirs[i], 1)));
+    transfers.send(comm.members[i], std::as_bytes(std::span(&ours[i], 1)));
+  }
+  transfers.wait();
+  for (size_t i = 0; i < ours.size(); ++i) {
+    if (ours[i] == theirs[i]) continue;
+    sim::fail(fmt::format("ranks must queue the same collectives in the same order, but rank {} has {}, and rank {} {}",
+                          world::rank(), describe_call(ours[i]), comm.members[i], describe_call(theirs[i])));
+  }
+}
+
+// What each member has for this rank.
+std::vector<world::Bytes> trade_parts(const ncclComm& comm, const NcclCall& call) {
+  std::vector<world::Bytes> sent(comm.members.size());
+  std::vector<world::Bytes> parts(comm.members.size(), world::Bytes(call.part_bytes()));
+  mpi::Transfers transfers(comm.tag, "the simulated NCCL");
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const std::byte* start = call.from + (call.kind == NcclCall::Kind::reduce_scatter ? i * call.part_bytes() : 0);
+    sent[i].assign(start, start + call.part_bytes());
+    if (comm.members[i] == world::rank()) continue;
+    transfers.receive(comm.members[i], parts[i]);
+    transfers.send(comm.members[i], sent[i]);
+  }
+  transfers.wait();
+  parts[comm.rank] = std::move(sent[comm.rank]);
+  return parts;
+}
+
+// Like a ring, it rounds at every hop.
+template <class T, class Round>
+void sum_parts(T* to, const std::vector<world::Bytes>& parts, size_t count, Round round) {
+  for (size_t i = 0; i < count; ++i) {
+    T sum = reinterpret_cast<const T*>(parts[0].data())[i];
+    for (size_t p = 1; p < parts.size(); ++p) {
+      sum = round(widen(sum) + widen(reinterpret_cast<const T*>(parts[p].data())[i]));
+    }
+    to[i] = nccl_state().fault == LibraryFault::wrong ? round(1.1F * widen(sum)) : sum;
+  }
+}
+
+void run_collective(ncclComm& comm, const NcclCall& call, int64_t order) {
+  NcclState& state = nccl_state();
+  // One communicator's collectives run in the host's order, even on different streams.
+  while (comm.not_begun.front().order < order) sim::run_for_peer(comm.not_begun.front().mark);
+  comm.not_begun.pop_front();
+  if (state.fault == LibraryFault::failing && order > 1) comm.async_error = kNcclRemoteError;
+  while ((state.fault == LibraryFault::failing || state.fault == LibraryFault::stuck) && order > 1) pause();
+
+  const int64_t outer = std::exchange(state.running, order);
+  expect_agreement(comm, call);
+  const std::vector<world::Bytes> parts = trade_parts(comm, call);
+  state.running = outer;
+  if (call.kind == NcclCall::Kind::all_gather) {
+    for (size_t i = 0; i < parts.size(); ++i) std::ranges::copy(parts[i], call.to + i * call.part_bytes());
+  } else if (call.type == kNcclFloat32) {
+    sum_parts(reinterpret_cast<float*>(call.to), parts, call.count, [](float x) { return x; });
+  } else {
+    sum_parts(reinterpret_cast<BFloat16*>(call.to), parts, call.count, round_to_bf16);
+  }
+}
+
+void expect_open(const ncclComm* comm) {
+  if (comm == nullptr || comm->closed) sim::fail("NCCL: use of a communicator that was destroyed, or never made");
+}
+
+void check_buffers(const ncclComm& comm, const NcclCall& call) {
+  const size_t part = call.part_bytes();
+  const bool gathers = call.kind == NcclCall::Kind::all_gather;
+  const bool reduces_all = call.kind == NcclCall::Kind::all_reduce;
+  const std::byte* whole = gathers ? call.to : call.from;
+  const std::byte* shard = gathers ? call.from : call.to;
+  const size_t whole_bytes = reduces_all ? part : part * comm.members.size();
+  if (!sim::is_device_range(whole, static_cast<int64_t>(whole_bytes)) ||
+      !sim::is_device_range(shard, static_cast<int64_t>(part))) {
+    sim::fail("NCCL: a buffer does not lie in one live device allocation");
+  }
+  const bool overlap = shard < whole + whole_bytes && whole < shard + part;
+  if (overlap && shard != whole + (reduces_all ? 0 : comm.rank * part)) {
+    sim::fail("NCCL: the buffers overlap, but not as an operation in place must");
+  }
+}
+
+int queue_collective(NcclCall::Kind kind, const void* from, void* to, size_t count, int type, int op, ncclComm* comm,
+                     cudaStream_t stream) {
+  expect_open(comm);
+  const bool copies_bytes = type == kNcclUint8 && kind == NcclCall::Kind::all_gather;
+  if (op != kNcclSum || (type != kNcclFloat32 && type != kNcclBfloat16 && !copies_bytes)) {
+    sim::fail(fmt::format("NCCL: type {} with operation {} is not simulated", type, op));
+  }
+  if (count == 0) return kNcclSuccess;
+  NcclCall call{kind, static_cast<const std::byte*>(from), static_cast<std::byte*>(to), count, type};
+  check_buffers(*comm, call);
+  for (const int member : comm->members) call.places.push_back(++nccl_state().shared_with[member]);
+  const int64_t order = ++nccl_state().queued;
+  comm->not_begun.push_back({order});
+  sim::enqueue(stream, [=] { run_collective(*comm, call, order); });
+  comm->not_begun.back().mark = sim::mark_of(stream);
+  return kNcclSuccess;
+}
+
+int make_unique_id(NcclId* id) {
+  *id = {};
+  fmt::format_to(id->bytes.data(), "id {} of rank {}", ++nccl_state().ids, world::rank());
+  return kNcclSuccess;
+}
+
+// Unlike the real one, it needs every rank of the world to be making some communicator.
+int init_communicator(ncclComm** result, int size, NcclId id, int rank) {
+  if (rank < 0 || rank >= size || !std::string_view(id.bytes.data(), 3).starts_with("id ")) return kNcclInvalidArgument;
+  struct Claim {
+    NcclId id;
+    int size;
+    int rank;
+  };
+  const std::vector<Claim> claims = world::gather(Claim{id, size, rank}, "the simulated NCCL");
+  ncclComm& comm = nccl_state().comms.emplace_back();
+  comm.rank = rank;
+  comm.tag = mpi::new_group_tag();
+  comm.members.assign(size, -1);
+  for (int other = 0; other < world::size(); ++other) {
+    if (claims[other].id.bytes != id.bytes) continue;
+    if (claims[other].size != size || std::exchange(comm.members[claims[other].rank], other) != -1) {
+      sim::fail("ncclCommInitRank: the members disagree on the size, or two have one rank");
+    }
+  }
+  if (std::ranges::count(comm.members, -1) > 0) sim::fail("ncclCommInitRank: a member never came");
+  *result = &comm;
+  return kNcclSuccess;
+}
+
+int destroy_communicator(ncclComm* comm) {
+  expect_open(comm);
+  if (!comm->not_begun.empty()) sim::wait_for(comm->not_begun.back().mark);
+  comm->closed = true;
+  return kNcclSuccess;
+}
+
+int abort_communicator(ncclComm* comm) {
+  expect_open(comm);
+  comm->closed = true;
+  fmt::print(stderr, "simulator: rank {} aborted an NCCL communicator\n", world::rank());
+  return kNcclSuccess;
+}
+
+}  // namespace
+
+NcclApi open_nccl_api() {
+  using Kind = NcclCall::Kind;
+  nccl_state().fault = sim::library_fault("TEMPER_SIM_NCCL");
+  if (nccl_state().fault == LibraryFault::missing) throw LibraryError("libnccl.so.2 was not found");
+  mpi::while_waiting(run_what_peers_have_begun);
+  return {.description = "NCCL stand-in",
+          .error_string = [](int result) { return result == kNcclRemoteError ? "network error" : "invalid argument"; },
+          .last_error = [](ncclComm* /*comm*/) { return ""; },
+          .get_unique_id = make_unique_id,
+          .init_rank = init_communicator,
+          .get_async_error =
+              [](ncclComm* comm, int* error) {
+                expect_open(comm);
+                *error = comm->async_error;
+                return kNcclSuccess;
+              },
+          .destroy = destroy_communicator,
+          .abort = abort_communicator,
+          .all_reduce = [](auto... arguments) { return queue_collective(Kind::all_reduce, arguments...); },
+          .all_gather =
+              [](const void* from, void* to, size_t count, int type, ncclComm* comm, cudaStream_t stream) {
+                return queue_collective(Kind::all_gather, from, to, count, type, kNcclSum, comm, stream);
+              },
+          .reduce_scatter = [](auto... arguments) { return queue_collective(Kind::reduce_scatter, arguments...); }};
+}
+
+}  // namespace temper::cuda
+
+// Open MPI leaks.
+// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming): the sanitizer calls this by name
+extern "C" int __lsan_is_turned_off() { return std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr ? 1 : 0; }
