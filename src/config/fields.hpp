@@ -14,6 +14,7 @@ struct Field {
   std::function<bool(const Value&)> set;  // false if the value is not what `expects` says
   std::function<Value()> get;
   bool is_list = false;
+  bool is_path = false;
 };
 
 struct IntegerRange {

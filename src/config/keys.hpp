@@ -31,7 +31,7 @@ struct Key {
 // Every key, bound to its field of `config`. A table's keys are together, and the top level's are first.
 std::vector<Key> bind_keys(Config& config);
 
-// An unknown name is an InputError that starts with `origin` and suggests what was meant.
+// By its name or an alias. An unknown name is an InputError that starts with `origin` and suggests what was meant.
 const Key& find_key(std::span<const Key> keys, std::string_view name, std::string_view origin);
 
 // "lora" and "rank" for "lora.rank"; "" and "seed" for "seed".

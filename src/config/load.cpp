@@ -58,7 +58,7 @@ class Resolver {
     }
     const std::string user = chain_.back();
     Value value = resolve(key);
-    if (value.kind == Value::Kind::unset) throw InputError("{}: {} uses ${{{}}}, which is unset", origin, user, name);
+    if (value.kind == Value::Kind::unset) throw InputError("{}: {} uses ${{{}}}, which is unset; set {} too", origin, user, name, key.name);
     if (value.kind == Value::Kind::list) throw InputError("{}: {} uses ${{{}}}, which is a list", origin, user, name);
     return value;
   }
@@ -111,6 +111,23 @@ void drop_replaced_sources(Settings& settings) {
   }
 }
 
+// This spells the key's default, which also holds where the run picks its own output_dir.
+void drop_default_profiler_folder(Settings& settings) {
+  const auto output = settings.find("output_dir");
+  const auto folder = settings.find("profiler.output_dir");
+  if (folder == settings.end() || folder->second.value.text != "${output_dir}/profiling_outputs") return;
+  if (output == settings.end() || output->second.value.is_none()) settings.erase(folder);
+}
+
+void warn_of_windows_paths(std::span<const Key> keys, const Settings& settings) {
+  for (const Key& key : keys) {
+    const std::string path = key.field.is_path ? key.field.get().text : "";
+    std::error_code error;
+    if (path.find('\\') == std::string::npos || fs::exists(path, error)) continue;
+    log::warn("{}: {} is {}, but on this system only / separates folders", settings.at(key.name).origin, key.name, quote(path));
+  }
+}
+
 void check_sources(const Config& config, const Settings& settings, const fs::path& file) {
   if (config.model.path.empty() && config.model.preset.empty()) {
     throw InputError("{}: there is no model: set model.path to a folder or hub name, or model.preset", file.string());
@@ -151,10 +168,12 @@ Config load_config(const fs::path& file, std::span<const std::string> overrides)
   const std::vector<config::Key> keys = config::bind_keys(loaded);
   config::Settings settings = config::read_settings(keys, file, overrides);
   config::drop_replaced_sources(settings);
+  config::drop_default_profiler_folder(settings);
   config::Resolver resolver(loaded, keys, settings);
   for (const config::Key& key : keys) resolver.resolve(key);
   config::check_sources(loaded, settings, file);
   config::reset_idle_keys(loaded, keys, settings);
+  config::warn_of_windows_paths(keys, settings);
   return loaded;
 }
 

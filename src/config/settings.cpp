@@ -17,6 +17,8 @@ std::string_view line_of(std::string_view text, size_t number) {
   return trim(text.substr(0, text.find('\n')));
 }
 
+constexpr std::string_view kBackslashAdvice = ". Separate folders with /, or put text with backslashes in single quotes";
+
 // Advice for the usual ways in which a line fails to be TOML.
 std::string_view syntax_advice(std::string_view line) {
   const size_t separator = line.find_first_of(":=");
@@ -24,21 +26,28 @@ std::string_view syntax_advice(std::string_view line) {
     return ". This looks like YAML or JSON, and a config is TOML: `key = value` lines under `[table]` headings, with "
            "text in quotes. See configs/ for examples";
   }
+  for (const std::string_view curly : {"“", "”", "‘", "’"}) {
+    if (line.find(curly) != std::string_view::npos) return ". Quotes must be straight ones, \" or '";
+  }
+  if (line.find("\xc2\xa0") != std::string_view::npos) return ". The line has a no-break space; type a plain one";
   if (separator == std::string_view::npos || line.front() == '[') return "";
-  if (line.find('\\') != std::string_view::npos) return ". Text with backslashes goes in single quotes";
+  if (line.find('\\') != std::string_view::npos) return kBackslashAdvice;
   if (line.find_first_of("\"'") != std::string_view::npos) return "";
   return ". Text goes in quotes, booleans are true and false, and numbers look like 8, 0.5 or 3e-4";
 }
 
-toml::table parse_toml_file(const fs::path& file) {
-  const std::string text = read_text_file(file);
+toml::table parse_toml_file(const fs::path& file, std::string_view text) {
+  if (text.substr(0, 2).find('\0') != std::string_view::npos) {
+    throw InputError("{}: the file is binary, or UTF-16 without a byte-order mark; save it as UTF-8", file.string());
+  }
   try {
     return toml::parse(text);
   } catch (const toml::parse_error& error) {
     const size_t number = error.source().begin.line;
     const std::string_view line = line_of(text, number);
+    const bool bad_bytes = error.description().find("utf-8") != std::string_view::npos;
     throw InputError("{}:{}: cannot read {}: {}{}", file.string(), number, quote(line), printable(error.description()),
-                     syntax_advice(line));
+                     bad_bytes ? ". Save the file as UTF-8" : syntax_advice(line));
   }
 }
 
@@ -70,13 +79,31 @@ std::string origin_of(const fs::path& file, const toml::node& node) {
   return fmt::format("{}:{}", file.string(), node.source().begin.line);
 }
 
+// "data\train.jsonl" is good TOML, but has a tab in it. Who wants such a character can write \u0009.
+void check_backslashes(const toml::node& node, const fs::path& file, std::string_view text) {
+  if (const toml::table* table = node.as_table()) {
+    for (const auto& entry : *table) check_backslashes(entry.second, file, text);
+  } else if (const toml::array* items = node.as_array()) {
+    for (const toml::node& item : *items) check_backslashes(item, file, text);
+  } else if (const auto* value = node.as_string()) {
+    const size_t control = value->get().find_first_of("\b\t\n\f\r");
+    if (control == std::string::npos) return;
+    const std::string escape{'\\', std::string_view("btn fr")[value->get()[control] - '\b']};
+    const std::string_view line = line_of(text, node.source().begin.line);
+    if (line.find(escape) == std::string_view::npos) return;
+    throw InputError("{}: in {}, {} is a control character{}", origin_of(file, node), quote(line), escape, kBackslashAdvice);
+  }
+}
+
 // Stacks files and overrides, each over those before it.
 class Layers {
  public:
   explicit Layers(std::span<const Key> keys) : keys_(keys) {}
 
   void add_file(const fs::path& file) {
-    toml::table table = parse_toml_file(file);
+    const std::string text = read_text_file(file);
+    toml::table table = parse_toml_file(file, text);
+    check_backslashes(table, file, text);
     files_seen_.insert(identity_of(file));
     if (const toml::node* parents = table.get("extends")) {
       chain_.push_back(file);
@@ -114,7 +141,8 @@ class Layers {
     const fs::path parent = chain_.back().parent_path() / expand_home(name.text);
     std::error_code error;
     if (!fs::is_regular_file(parent, error)) {
-      throw InputError("{}: extends {}, but there is no file {}", origin, describe(name), printable(parent.string()));
+      throw InputError("{}: extends {}, but there is no file {}{}", origin, describe(name), printable(parent.string()),
+                       name.text.find('\\') != std::string::npos ? ". Separate folders with /" : "");
     }
     const fs::path identity = identity_of(parent);
     if (const auto first = std::ranges::find(chain_, identity, identity_of); first != chain_.end()) {
@@ -136,9 +164,14 @@ class Layers {
         continue;
       }
       const std::string origin = origin_of(file, node);
-      Setting& setting = settings_[find_key(keys_, name, origin).name];
-      if (setting.layer == layer_) throw InputError("{}: {} is also set at {}", origin, name, setting.origin);
-      setting = {value_of(node), origin, layer_};
+      const Key& key = find_key(keys_, name, origin);
+      const Value value = value_of(node);
+      Setting& setting = settings_[key.name];
+      if (setting.layer == layer_ && as_toml(setting.value) != as_toml(value)) {
+        throw InputError("{}: {} is {}, but {} is also set to {} at {}", origin, name, describe(value), key.name,
+                         describe(setting.value), setting.origin);
+      }
+      setting = {value, origin, layer_};
     }
   }
 

@@ -151,6 +151,14 @@ TEST_CASE("config: a bad override is refused, with what was expected or meant") 
       {"weight_decy=1", "did you mean optimizer.weight_decay?"},
       {"learning_rate=1", "did you mean optimizer.lr?"},
       {"model=x", "did you mean model.path or"},
+      {"profiler.wait=1", "did you mean profiler.schedule.wait?"},
+      {"profiler.schedule.activ=1", "did you mean profiler.schedule.active?"},
+      {"profiler.shedule.repeat=1", "did you mean profiler.schedule.repeat?"},
+      {"profiler.schedule.warmup_steps=1", "did you mean profiler.schedule.warmup?"},
+      {"profiler.num_cycle=1", "did you mean profiler.schedule.repeat?"},
+      {"profiler.schedule.enabled=true", "did you mean profiler.enabled?"},
+      {"profiler.schedule=1", "did you mean profiler.schedule.wait or"},
+      {"profiler.active_steps=0", "profiler.schedule.active is \"0\""},
       {"xylophone=1", "--keys"},
   };
   for (const auto& item : cases) {
@@ -169,6 +177,12 @@ TEST_CASE("config: a bad file is refused, with its line") {
       {"output_dir = 2025-01-01", "a date"},
       {"method = lora", "Text goes in quotes"},
       {R"(output_dir = "C:\Users")", "single quotes"},
+      {R"(output_dir = "runs\test")", "\\t is a control character. Separate folders with /"},
+      {R"(extends = ["..\base.toml"])", "\\b is a control character"},
+      {R"(extends = '..\base.toml')", "Separate folders with /"},
+      {"output_dir = “a”", "straight"},
+      {"output_dir = \"caf\xe9\"", "Save the file as UTF-8"},
+      {"profiler = {wait_steps = 1, schedule.wait = 2}", "profiler.schedule.wait is also set to"},
       {"batch_size: 2", "looks like YAML"},
       {"lora.targets = \"q_proj\"", "a list"},
       {"optimizer = {epochs = 2}", "did you mean epochs? In a file it goes above the first [table]"},
@@ -214,6 +228,29 @@ TEST_CASE("config: references see the final value, wherever it comes from") {
   check_input_error([] { load_text("seed = '${epochs}'", {"epochs=${seed}"}); }, {"seed -> epochs -> seed"});
 }
 
+TEST_CASE("config: the profiler's schedule takes either spelling, and reads back") {
+  const std::string_view later = "[profiler]\nwait_steps = 1\nwarmup_steps = 2\nactive_steps = 3\nnum_cycles = 4";
+  Config config;
+  CHECK(standard_error_of([&] { config = load_text(later); }).empty());  // though it is not enabled
+  check_contains(to_toml(config), {"\n[profiler.schedule]\nwait = 1\nwarmup = 2\nactive = 3\nrepeat = 4\n"});
+  const TempDir dir;
+  CHECK(to_toml(load_config(dir.write("config.toml", to_toml(config)), {})) == to_toml(config));
+  CHECK(job_differences(config, load_text("")).empty());
+
+  CHECK(load_text(later, {"profiler.schedule.wait=7"}).profiler.schedule.wait == 7);
+  CHECK(load_text("", {"profiler.schedule.repeat=7", "profiler.num_cycles=0"}).profiler.schedule.repeat == 0);
+  CHECK(load_text("profiler = {wait_steps = 6, schedule.wait = 6}").profiler.schedule.wait == 6);
+}
+
+TEST_CASE("config: profiler.output_dir may use output_dir") {
+  const std::string_view traces = "profiler.output_dir = '${output_dir}/traces'";
+  CHECK(load_text(traces, {"output_dir=out"}).profiler.output_dir == "out/traces");
+  check_input_error([&] { load_text(traces); }, {"which is unset; set output_dir too"});
+  const std::string_view usual = "profiler.output_dir = '${output_dir}/profiling_outputs'";
+  CHECK(load_text(usual, {"output_dir=out"}).profiler.output_dir == "out/profiling_outputs");
+  CHECK(load_text(usual).profiler.output_dir.empty());
+}
+
 TEST_CASE("config: a run has one model and one source of data") {
   const Config preset = load_text("", {"model.preset=llama2-7b", "dataset.format=synthetic"});
   CHECK(preset.model.path.empty());
@@ -239,6 +276,7 @@ TEST_CASE("config: a setting with no effect draws one warning, and the saved con
       {{"lora.init_from=a", "method=full"}, "lora.init_from"},
       {{"lora.init_from=a", "lora.alpha=4", "lora.dropout=0.1"}, "lora.alpha = 4.0 has no effect with lora.init_from"},
       {{"global_batch_size=8", "gradient_accumulation_steps=2"}, "gradient_accumulation_steps = 2 has no effect"},
+      {{"dataset.format=synthetic", "dataset.columns=[text=a]"}, "with dataset.format = synthetic"},
       {{"dataset.synthetic_rows=5"}, "unless dataset.format = synthetic"},
   };
   for (const auto& item : cases) {
@@ -283,10 +321,13 @@ TEST_CASE("config: files saved on Windows are read") {
   }
   const TempDir dir;
   for (const std::string& bytes : {text, "\xef\xbb\xbf" + text, little, big}) {
-    const Config config = load_config(dir.write("run.toml", bytes), {});
+    Config config;
+    check_contains(standard_error_of([&] { config = load_config(dir.write("run.toml", bytes), {}); }),
+                   {"run.toml:3: model.path", "only / separates folders"});
     CHECK(config.seed == 5);
     CHECK(config.model.path == "C:\\m");
   }
+  check_input_error([&] { load_config(dir.write("run.toml", little.substr(2)), {}); }, {"UTF-16 without"});
 }
 
 TEST_CASE("config: the recipes load without a warning, and leave the device open") {
