@@ -1,20 +1,77 @@
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <charconv>
+
 #include "src/cli/commands.hpp"
+#include "src/cli/example_view.hpp"
+#include "temper/core/numeric.hpp"
+#include "temper/core/text.hpp"
 #include "temper/train/examples.hpp"
 
 namespace temper::cli {
 namespace {
 
-int run_tokenize(Arguments& arguments) {
-  const Config config = arguments.config();
-  const std::unique_ptr<Dataset> dataset = load_examples(config, open_base_model(config));
+void print_examples_as_json(const Dataset& dataset) {
   Example example;
-  for (int64_t i = 0; i < dataset->size(); ++i) {
-    dataset->read(i, example);
+  for (int64_t i = 0; i < dataset.size(); ++i) {
+    dataset.read(i, example);
     fmt::print("{{\"input_ids\": [{}], \"labels\": [{}]}}\n", fmt::join(example.ids, ", "),
                fmt::join(example.labels, ", "));
   }
+}
+
+void print_examples_as_text(const Dataset& dataset, const ExampleView& view, int64_t count) {
+  if (count > 0) fmt::print("{}\n", view.legend());
+  Example example;
+  for (int64_t i = 0; i < std::min(count, dataset.size()); ++i) {
+    dataset.read(i, example);
+    fmt::print("example {} of {}: {} tokens, {} learnt\n{}\n", i + 1, format_count(dataset.size()),
+               format_count(dataset.length(i)), format_count(dataset.target_count(i)), view.show(example));
+  }
+}
+
+// Each percentile is the length that so many of the examples do not exceed.
+std::string length_percentiles(const Dataset& dataset) {
+  std::vector<int> lengths(dataset.size());
+  for (int64_t i = 0; i < dataset.size(); ++i) lengths[i] = dataset.length(i);
+  std::ranges::sort(lengths);
+  const auto at = [&](int percent) { return lengths[ceil_div(dataset.size() * percent, 100) - 1]; };
+  return fmt::format("min {}, p50 {}, p90 {}, p99 {}, max {}", lengths.front(), at(50), at(90), at(99), lengths.back());
+}
+
+void print_data_statistics(const Config& config, const BaseModel& model, const LoadedDataset& loaded) {
+  fmt::print("data     {}\n", describe_examples(*loaded.examples));
+  fmt::print("lengths  {}\n", length_percentiles(*loaded.examples));
+  if (config.dataset.packed) fmt::print("packed   {}\n", describe_packing(config, model, *loaded.examples));
+  fmt::print("rows     {} cut to max_seq_len = {}, {} dropped with no token to learn\n", format_count(loaded.cut_rows),
+             sequence_limit(config, model.config), format_count(loaded.dropped_rows));
+}
+
+int64_t examples_to_show(const std::string& text) {
+  if (text == "all") return INT64_MAX;
+  int64_t count = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
+  if (error != std::errc() || end != text.data() + text.size() || count < 0) {
+    throw InputError("--examples is {}; expected a count, or all", quote(text));
+  }
+  return count;
+}
+
+int run_tokenize(Arguments& arguments) {
+  const bool show = arguments.take_flag("--show");
+  const std::optional<std::string> examples = arguments.take_option("--examples");
+  if (examples && !show) throw InputError("--examples needs --show");
+  const int64_t count = examples_to_show(examples.value_or("5"));
+  const Config config = arguments.config();
+  const BaseModel model = open_base_model(config);
+  if (!show) {
+    print_examples_as_json(*load_examples(config, model));
+    return 0;
+  }
+  const LoadedDataset loaded = read_examples(config, model);
+  print_examples_as_text(*loaded.examples, ExampleView(find_tokenizer(model), output_takes_colour()), count);
+  print_data_statistics(config, model, loaded);
   return 0;
 }
 
@@ -24,7 +81,12 @@ const Command kTokenizeCommand{"tokenize", "tokenize CONFIG [key=value ...]", "p
                                R"(Prints one {"input_ids": [...], "labels": [...]} a line, in file order. Labels are
 unshifted, with -100 for no loss. The output is itself a data set, in the tokens format.
 
-Example:
+Options:
+  --show        print the first examples as text, with the learnt tokens marked, then lengths and counts
+  --examples N  with --show: how many, or all (default 5)
+
+Examples:
+  ./train tokenize configs/demo.toml --show
   ./train tokenize configs/demo.toml | head -n 1
 )",
                                run_tokenize};

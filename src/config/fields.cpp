@@ -105,7 +105,8 @@ Field string_field(std::string& field, std::string expects, bool is_path) {
           },
           [&field] {
             return field.empty() ? Value{} : Value{Kind::string, field};
-          }, /*is_list=*/false, is_path};
+          },
+          /*is_list=*/false, is_path};
 }
 
 }  // namespace

@@ -63,13 +63,15 @@ std::vector<Key> bind_keys(Config& c) {
       {.unset_means = "no limit"});
   key("max_steps_per_epoch", integer(c.max_steps_per_epoch, {1}), "",
       "Ends each epoch after this many optimizer steps.", {.unset_means = "no limit"});
-  key("batch_size", integer(c.batch_size, {1, kMaxCount}), "2", "Examples in a batch, per rank; with dataset.packed, rows.");
+  key("batch_size", integer(c.batch_size, {1, kMaxCount}), "2",
+      "Examples in a batch, per rank; with dataset.packed, rows.");
   key("gradient_accumulation_steps", integer(c.gradient_accumulation_steps, {1, kMaxCount}), "1",
       "Batches in an optimizer step.", {.idle = with_global_batch});
   key("global_batch_size", integer(c.global_batch_size, {1, kMaxCount}), "",
       "Examples or packed rows in an optimizer step, over all ranks. It need not be a multiple of batch_size.",
       {.unset_means = "batch_size x gradient_accumulation_steps x ranks"});
-  key("max_seq_len", integer(c.max_seq_len, {2, kMaxTokens}), "", "Longer examples are cut to this many tokens, and longer text is split.",
+  key("max_seq_len", integer(c.max_seq_len, {2, kMaxTokens}), "",
+      "Longer examples are cut to this many tokens, and longer text is split.",
       {.unset_means = "the model's limit, at most 4096"});
   key("clip_grad_norm", real(c.clip_grad_norm, non_negative), "1.0",
       "Scales the gradient down to this L2 norm when it is larger. 0 is off.");
@@ -194,8 +196,8 @@ std::vector<Key> bind_keys(Config& c) {
       "Idle steps at the start of each cycle. Also spelt profiler.wait_steps.", any_job);
   key("profiler.schedule.warmup", integer(c.profiler.schedule.warmup, {0, kMaxCount}), "5",
       "Steps that are traced and then discarded. Also spelt profiler.warmup_steps.", any_job);
-  key("profiler.schedule.active", integer(c.profiler.schedule.active, {1, kMaxCount}), "2", "Steps that are recorded. Also spelt profiler.active_steps.",
-      any_job);
+  key("profiler.schedule.active", integer(c.profiler.schedule.active, {1, kMaxCount}), "2",
+      "Steps that are recorded. Also spelt profiler.active_steps.", any_job);
   key("profiler.schedule.repeat", integer(c.profiler.schedule.repeat, {0, kMaxCount}), "1",
       "Cycles. 0 repeats for ever. Also spelt profiler.num_cycles.", any_job);
 

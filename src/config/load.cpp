@@ -58,7 +58,8 @@ class Resolver {
     }
     const std::string user = chain_.back();
     Value value = resolve(key);
-    if (value.kind == Value::Kind::unset) throw InputError("{}: {} uses ${{{}}}, which is unset; set {} too", origin, user, name, key.name);
+    if (value.kind == Value::Kind::unset)
+      throw InputError("{}: {} uses ${{{}}}, which is unset; set {} too", origin, user, name, key.name);
     if (value.kind == Value::Kind::list) throw InputError("{}: {} uses ${{{}}}, which is a list", origin, user, name);
     return value;
   }
@@ -124,7 +125,8 @@ void warn_of_windows_paths(std::span<const Key> keys, const Settings& settings) 
     const std::string path = key.field.is_path ? key.field.get().text : "";
     std::error_code error;
     if (path.find('\\') == std::string::npos || fs::exists(path, error)) continue;
-    log::warn("{}: {} is {}, but on this system only / separates folders", settings.at(key.name).origin, key.name, quote(path));
+    log::warn("{}: {} is {}, but on this system only / separates folders", settings.at(key.name).origin, key.name,
+              quote(path));
   }
 }
 

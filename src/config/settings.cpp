@@ -17,7 +17,8 @@ std::string_view line_of(std::string_view text, size_t number) {
   return trim(text.substr(0, text.find('\n')));
 }
 
-constexpr std::string_view kBackslashAdvice = ". Separate folders with /, or put text with backslashes in single quotes";
+constexpr std::string_view kBackslashAdvice =
+    ". Separate folders with /, or put text with backslashes in single quotes";
 
 // Advice for the usual ways in which a line fails to be TOML.
 std::string_view syntax_advice(std::string_view line) {
@@ -91,7 +92,8 @@ void check_backslashes(const toml::node& node, const fs::path& file, std::string
     const std::string escape{'\\', std::string_view("btn fr")[value->get()[control] - '\b']};
     const std::string_view line = line_of(text, node.source().begin.line);
     if (line.find(escape) == std::string_view::npos) return;
-    throw InputError("{}: in {}, {} is a control character{}", origin_of(file, node), quote(line), escape, kBackslashAdvice);
+    throw InputError("{}: in {}, {} is a control character{}", origin_of(file, node), quote(line), escape,
+                     kBackslashAdvice);
   }
 }
 

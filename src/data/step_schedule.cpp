@@ -68,7 +68,8 @@ PackedRows StepSchedule::deal_rows(const std::optional<RandomKey>& key) const {
   const auto& [lengths, packed] = *packing_;
   if (!key) return packed;
   std::unordered_map<int, std::vector<int64_t>> by_length;
-  for (const int64_t example : permutation(std::ssize(lengths), (*key)[0])) by_length[lengths[example]].push_back(example);
+  for (const int64_t example : permutation(std::ssize(lengths), (*key)[0]))
+    by_length[lengths[example]].push_back(example);
   PackedRows dealt;
   for (const int64_t row : permutation(rows_, (*key)[1])) {
     for (int64_t at = packed.starts[row]; at < packed.starts[row + 1]; ++at) {

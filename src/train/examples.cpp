@@ -2,10 +2,32 @@
 
 #include "temper/core/log.hpp"
 #include "temper/core/text.hpp"
+#include "temper/data/step_schedule.hpp"
 
 namespace temper {
+namespace {
 
-std::unique_ptr<Dataset> load_examples(const Config& config, const BaseModel& model) {
+struct TokenTotals {
+  int64_t all = 0;
+  int64_t learnt = 0;
+};
+
+TokenTotals token_totals(const Dataset& dataset) {
+  TokenTotals totals;
+  for (int64_t i = 0; i < dataset.size(); ++i) {
+    totals.all += dataset.length(i);
+    totals.learnt += dataset.target_count(i);
+  }
+  return totals;
+}
+
+std::string format_share(int64_t part, int64_t whole) {
+  return fmt::format("{:.1f}%", 100.0 * static_cast<double>(part) / static_cast<double>(whole));
+}
+
+}  // namespace
+
+LoadedDataset read_examples(const Config& config, const BaseModel& model) {
   std::optional<Tokenizer> tokenizer;
   const auto get_tokenizer = [&]() -> const Tokenizer& {
     if (!model.files) {
@@ -17,16 +39,43 @@ std::unique_ptr<Dataset> load_examples(const Config& config, const BaseModel& mo
     return tokenizer ? *tokenizer : tokenizer.emplace(*model.files);
   };
   const int64_t limit = sequence_limit(config, model.config);
-  LoadedDataset loaded =
-      load_dataset({config.dataset, limit, model.config.vocabulary, config.seed, thread_count(config), get_tokenizer});
+  return load_dataset(
+      {config.dataset, limit, model.config.vocabulary, config.seed, thread_count(config), get_tokenizer});
+}
 
-  log::info("data     {} examples", format_count(loaded.examples->size()));
-  if (loaded.cut_rows > 0) log::warn("{} of the rows were cut to max_seq_len = {}", loaded.cut_rows, limit);
-  if (loaded.dropped_rows > 0) log::warn("{} of the rows had no token to learn and were dropped", loaded.dropped_rows);
+std::unique_ptr<Dataset> load_examples(const Config& config, const BaseModel& model) {
+  LoadedDataset loaded = read_examples(config, model);
+  const int64_t limit = sequence_limit(config, model.config);
+  log::info("data     {}", describe_examples(*loaded.examples));
+  if (config.dataset.packed) log::info("packed   {}", describe_packing(config, model, *loaded.examples));
+  if (loaded.cut_rows > 0)
+    log::warn("{} of the rows were cut to max_seq_len = {}", format_count(loaded.cut_rows), limit);
+  if (loaded.dropped_rows > 0) {
+    log::warn("{} of the rows had no token to learn and were dropped", format_count(loaded.dropped_rows));
+  }
   return std::move(loaded.examples);
 }
 
-void warn_of_untrained_tokens(const Config& /*config*/, const BaseModel& /*model*/, const Dataset& /*dataset*/,
-                              const StoredTensors& /*weights*/) {}
+std::string describe_examples(const Dataset& dataset) {
+  const auto [all, learnt] = token_totals(dataset);
+  return fmt::format("{} examples, {} tokens, {} of them learnt ({})", format_count(dataset.size()), format_count(all),
+                     format_count(learnt), format_share(learnt, all));
+}
+
+std::string describe_packing(const Config& config, const BaseModel& model, const Dataset& dataset) {
+  const int64_t limit = sequence_limit(config, model.config);
+  const int64_t rows = StepSchedule(config, dataset, limit, 1).rows();
+  return fmt::format("{} rows of {} tokens, {} full", format_count(rows), format_count(limit),
+                     format_share(token_totals(dataset).all, rows * limit));
+}
+
+std::optional<Tokenizer> find_tokenizer(const BaseModel& model) {
+  if (!model.files) return std::nullopt;
+  try {
+    return Tokenizer(*model.files);
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
 
 }  // namespace temper

@@ -78,7 +78,8 @@ TEST_CASE("packing: rows follow the file, and close their gaps from further on")
 
 TEST_CASE("packing: rows are well filled, whatever the spread of lengths") {
   for (const std::pair<int, int>& spread : {std::pair{2, 20}, {30, 120}, {2, 256}, {2, 512}, {256, 256}}) {
-    const StoredDataset dataset = examples_of_lengths(random_lengths(6000 / (spread.second > 20 ? 3 : 1), spread.first, spread.second));
+    const StoredDataset dataset =
+        examples_of_lengths(random_lengths(6000 / (spread.second > 20 ? 3 : 1), spread.first, spread.second));
     for (const bool shuffle : {false, true}) {
       INFO(fmt::format("{} to {}, shuffle {}", spread.first, spread.second, shuffle));
       CHECK(checked_fill(packed_config(shuffle), dataset, 512, 1) >= 0.97);
