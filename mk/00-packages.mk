@@ -18,6 +18,8 @@ $(shell CXX='$(CXX)' INSTALL_PACKAGES='$(INSTALL_PACKAGES)' scripts/install-pack
 ifneq ($(.SHELLSTATUS),0)
 $(error Install the missing packages, or set INSTALL_PACKAGES=0 to try without them)
 endif
+# Optional, so a failure does not count: without a browser, the pages' test is skipped.
+$(if $(filter test test-host,$(GOALS)),$(shell INSTALL_PACKAGES='$(INSTALL_PACKAGES)' scripts/install-packages pages))
 endif
 
 INCLUDES += $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null))

@@ -24,6 +24,20 @@ std::optional<std::string> Arguments::take_option(std::string_view name) {
   return value;
 }
 
+std::optional<std::string> Arguments::take_first() {
+  if (words_.empty()) return std::nullopt;
+  std::string first = std::move(words_.front());
+  words_.erase(words_.begin());
+  return first;
+}
+
+std::vector<std::string> Arguments::operands() const {
+  for (const std::string& word : words_) {
+    if (word.starts_with('-')) throw InputError("unknown option {}; see --help", quote(word));
+  }
+  return words_;
+}
+
 fs::path Arguments::config_file() const {
   for (const std::string& word : words_) {
     if (word.starts_with('-')) throw InputError("unknown option {}. Settings are key=value; see --help", quote(word));

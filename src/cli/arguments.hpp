@@ -16,6 +16,9 @@ class Arguments {
 
   bool take_flag(std::string_view name);
   std::optional<std::string> take_option(std::string_view name);  // "--name value" or "--name=value"
+  std::optional<std::string> take_first();
+
+  std::vector<std::string> operands() const;  // the words left, of which none may be an option
 
   // The words left must be CONFIG [key=value ...].
   fs::path config_file() const;

@@ -18,8 +18,9 @@ struct Command {
 extern const Command kTrainCommand;
 extern const Command kConfigCommand;
 extern const Command kTokenizeCommand;
+extern const Command kTraceCommand;
 extern const Command kDoctorCommand;
 
-inline constexpr std::array kCommands{&kTrainCommand, &kConfigCommand, &kTokenizeCommand, &kDoctorCommand};
+inline constexpr std::array kCommands{&kTrainCommand, &kConfigCommand, &kTokenizeCommand, &kTraceCommand, &kDoctorCommand};
 
 }  // namespace temper::cli

@@ -52,4 +52,6 @@ Analysis analyze_bytes(std::string_view bytes, const std::string& origin);
 // Files and folders that hold one trace for each rank. In the order of rank, and each has one.
 std::vector<Analysis> analyze_ranks(const std::vector<fs::path>& paths);
 
+void refuse_to_overwrite(const std::vector<Analysis>& ranks, const fs::path& out);  // any of their traces
+
 }  // namespace temper::trace

@@ -37,7 +37,7 @@ std::string_view without_number(std::string_view name) {
 
 Activity activity_of_host(std::string_view name, Role role) {
   if (is_collective(name)) return Activity::communication;
-  if (name == "data" || name.starts_with("enumerate(DataLoader)#")) return Activity::data;
+  if (name == "data") return Activity::data;
   if (role == Role::range) return name == "metrics" ? Activity::logging : Activity::other;
   if (has_any(name, {"attention", "flash_attn"})) return Activity::attention;
   for (const std::string_view product :
@@ -88,7 +88,9 @@ CallTree::CallTree() : names_{"step", "(others)"}, nodes_(1) {}
 
 int CallTree::intern(std::string_view name, Role role) {
   if (role == Role::kernel) name = without_signature(name);
-  if (role == Role::range) name = name.starts_with("enumerate(DataLoader)#") ? "data" : without_number(name);
+  if (role == Role::range) name = without_number(name);
+  if (name.starts_with("enumerate(DataLoader)#")) name = "data";
+  if (name.starts_with("Optimizer.step#")) name = "optimizer";
   name = name.substr(0, kLongestName);
   if (const auto found = name_ids_.find(name); found != name_ids_.end()) return found->second;
   if (names_.size() == kMostNames) {

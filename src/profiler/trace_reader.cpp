@@ -168,7 +168,7 @@ class Reader {
       if (key == "flops") return cost(event_.flops, key);
       if (key == "bytes") return cost(event_.bytes, key);
     }
-    if (key == "name" && json_.peek() == '"') return json_.string(event_.label);
+    if ((key == "name" || key == "labels") && json_.peek() == '"') return json_.string(event_.label);
     if (key == "Input Dims") return first_dimension();
     json_.skip();
   }

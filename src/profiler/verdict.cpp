@@ -39,8 +39,6 @@ std::string ceilings_line(const Analysis& analysis) {
                      format_rate(analysis.header.peak_bytes, "B/s"), fmt::join(ops, ", "));
 }
 
-double microseconds(double nanoseconds) { return std::round(nanoseconds) / 1000; }
-
 Json split_json(const Split& split) {
   const std::array parts = split.parts();
   Json json = Json::object();
@@ -81,6 +79,8 @@ std::string format_rate(double rate, const char* unit) {
   for (; rate >= 999.5 && prefix + 1 < kPrefixes.size(); ++prefix) rate /= 1000;
   return fmt::format("{} {}{}", three_digits(rate), kPrefixes[prefix], unit);
 }
+
+double microseconds(double nanoseconds) { return std::round(nanoseconds) / 1000; }
 
 double percent(double part, double whole) { return whole > 0 ? 100 * part / whole : 0; }
 

@@ -11,6 +11,7 @@ namespace temper::trace {
 
 std::string format_time(double nanoseconds);             // "12.3 ms"
 std::string format_rate(double rate, const char* unit);  // "312 TFLOP/s"
+double microseconds(double nanoseconds);
 double percent(double part, double whole);               // 0 of nothing
 std::string one_line(std::string_view name);             // safe for a terminal
 

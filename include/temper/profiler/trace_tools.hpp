@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "temper/core/file.hpp"
+
+// What `./train trace` does. A path is a trace, or a folder with one for each rank. Each returns what to print.
+namespace temper::trace {
+
+enum class Output : uint8_t { text, json };
+
+// With `html`, also writes the report page, which is of one trace.
+std::string summarize(const std::vector<fs::path>& paths, Output output, const std::optional<fs::path>& html = {});
+
+std::string diff(const fs::path& before, const fs::path& after, Output output);
+
+// Writes all ranks as one trace, gzipped if `out` ends in .gz.
+std::string merge(const std::vector<fs::path>& paths, const fs::path& out);
+
+}  // namespace temper::trace

@@ -1,0 +1,131 @@
+// The profiler's pages in a headless browser. test/pages has what is done to them there.
+#include <sstream>
+
+#include "src/profiler/memory_timeline.hpp"
+#include "src/profiler/report.hpp"
+#include "temper/core/json.hpp"
+#include "temper/core/numeric.hpp"
+#include "temper/core/text.hpp"
+#include "test/support/support.hpp"
+#include "test/unit/made_trace.hpp"
+
+namespace temper {
+namespace {
+
+using testing::check_contains;
+
+constexpr const char* kMarkupName = "</script><u><!--<script>{data}&amp;";
+
+std::string installed_browser() {
+  for (const char* name : {"chromium", "google-chrome"}) {
+    std::istringstream folders(environment("PATH").value_or(""));
+    for (std::string folder; std::getline(folders, folder, ':');) {
+      // A snap has a /tmp of its own, and would not find the pages.
+      std::error_code ignored;
+      if (!folder.starts_with("/snap") && fs::exists(fs::path(folder) / name, ignored)) return fs::path(folder) / name;
+    }
+  }
+  return "";
+}
+
+doctest::skip skip_without_browser() {
+  return testing::skip_unless(!installed_browser().empty(), "the pages' test needs chromium or google-chrome");
+}
+
+// Runs test/pages/`steps` in the page, and returns what it saw.
+Json seen_in_browser(const fs::path& page, const std::string& steps) {
+  const testing::TempDir folder;
+  std::string html = read_file(page);
+  html.insert(html.find("</head>"),
+              "<script>" + read_file("test/pages/probe.js") + read_file("test/pages/" + steps) + "</script>");
+  const testing::ProgramResult result = testing::run_program(
+      {"timeout", "60", installed_browser(), "--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage",
+       "--disable-background-networking", "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND",
+       "--user-data-dir=" + (folder / "profile").string(), "--window-size=1200,900", "--enable-logging=stderr",
+       "--dump-dom", "file://" + folder.write("page.html", html).string()});
+  CHECK_MESSAGE(result.err.find(":CONSOLE") == std::string::npos, result.err);
+  constexpr std::string_view kMark = "FINDINGS";
+  const size_t begin = result.out.find(kMark);
+  REQUIRE_MESSAGE(begin != std::string::npos, result.err);
+  const std::string rest = result.out.substr(begin + kMark.size());
+  Json seen = parse_json(rest.substr(0, rest.find(kMark)), "the browser's findings");
+  CHECK(dump_json(seen["errors"]) == "[]");
+  CHECK(seen["title"] == kMarkupName);
+  CHECK(seen["planted"] == 0);
+  return seen;
+}
+
+// 8 MiB of weights, and for 100 ms a small tensor that comes and goes. 4 MiB more are live for 100 ns, at `spike`.
+profiler::MemoryTimeline made_timeline(int comings, int64_t spike) {
+  profiler::MemoryTimeline timeline{.run = kMarkupName, .reserved_bytes = 16 * kMiB, .duration = 100'000'000};
+  const auto allocate = [&](const std::string& name, Category category, int64_t rows, int64_t time) {
+    timeline.changes.push_back({time, static_cast<int32_t>(timeline.tensors.size()), true});
+    timeline.tensors.push_back({name, category, DType::f32, {rows, 256}});
+    return timeline.changes.back().tensor;
+  };
+  for (const char* name : {"layer 0 weight", "layer 1 weight"}) allocate(name, Category::parameters, 4096, 0);
+  const int64_t period = timeline.duration / comings;
+  for (int64_t time = 0; time < timeline.duration; time += period) {
+    const int32_t small = allocate("x", Category::activations, 1, time + 1);
+    if (time == spike) {
+      const int32_t large = allocate(kMarkupName, Category::temporaries, 4096, time + 100);
+      timeline.changes.push_back({time + 200, large, false});
+    }
+    timeline.changes.push_back({time + period / 2, small, false});
+  }
+  timeline.spans = {{"ProfilerStep#4", 0, 0, 100'000'000},
+                    {"forward", 1, 5'000'000, 40'000'000},
+                    {"head", 2, 30'000'000, 40'000'000},
+                    {"backward", 1, 40'000'000, 80'000'000},
+                    {"Optimizer.step#AdamW.step", 1, 80'000'000, 95'000'000}};
+  return timeline;
+}
+
+TEST_CASE("pages: the timeline finds the peak and its phase") {
+  const testing::TempDir folder;
+  for (const auto& [spike, phase] : {std::pair{0, ""}, {35, "forward"}, {40, "backward"}, {90, "optimizer"}}) {
+    profiler::write_memory_timeline(made_timeline(100, int64_t{spike} * 1'000'000), folder / "page.html");
+    check_contains(read_file(folder / "page.html"),
+                   {fmt::format(R"("peak":{{"bytes":{},"change":{},"phase":"{}"}})", 12 * kMiB + 1024, 2 * spike + 3, phase)});
+  }
+}
+
+TEST_CASE("pages: a timeline of 100,000 changes opens on the peak, and hovers and zooms" * skip_without_browser()) {
+  const testing::TempDir folder;
+  profiler::write_memory_timeline(made_timeline(50'000, 35'000'000), folder / "page.html");
+  CHECK(fs::file_size(folder / "page.html") < 2 * kMiB);
+  const Json seen = seen_in_browser(folder / "page.html", "timeline.js");
+  CHECK(seen.at("verdict") == "The peak, 12.0 MiB, is in forward");
+  check_contains(seen.at("at_first"), {"Live at the peak", "forward › head", kMarkupName, "layer * weight"});
+  check_contains(seen.at("tooltip"), {"8.0 MiB at", "forward", "parameters"});
+  CHECK(seen.at("painted") == true);
+  const std::vector<double> spans = seen.at("spans");
+  CHECK(spans[1] < spans[0] / 4);
+  CHECK(spans[2] < spans[1] / 1.5);
+  CHECK(spans[3] == spans[0]);
+  check_contains(seen.at("after_click"), {" ms: 8.0 MiB"});
+  CHECK(seen.at("after_click").get<std::string>().find(kMarkupName) == std::string::npos);
+  check_contains(seen.at("unfolded"), {"layer 0 weight", "layer 1 weight"});
+}
+
+TEST_CASE("pages: the report shows the verdict, and hovers and zooms" * skip_without_browser()) {
+  const testing::TempDir folder;
+  testing::MadeTrace made = testing::made_gpu_step({{"model.path", kMarkupName}}, dump_json(kMarkupName));
+  made.kernel(kMarkupName, 999, 20, 23);
+  CHECK(profiler::write_report(folder.write("t.json", made.text()), folder / "page.html").size() == 5);
+  const Json seen = seen_in_browser(folder / "page.html", "report.js");
+  check_contains(seen.at("legend"), {"GEMM", "25.0%", "exposed communication", "13.0 µs"});
+  check_contains(seen.at("losses"), {"Loss 2: matmul at 40% of its ceiling", "batch_size=2"});
+  check_contains(seen.at("bar_tooltip"), {"GEMM", "30.0 µs"});
+  check_contains(seen.at("closed_ops"), {"400 GFLOP/s", "arithmetic", "40%", kMarkupName});
+  CHECK(seen.at("closed_ops").get<std::string>().find("in layer") == std::string::npos);
+  check_contains(seen.at("opened_ops"), {"in layer"});
+  check_contains(seen.at("frame_tooltip"), {"matmul", "30.0 µs"});
+  const std::vector<double> widths = seen.at("widths");
+  CHECK(widths[0] == doctest::Approx(30.0 / 80).epsilon(0.005));
+  CHECK(widths[1] == doctest::Approx(30.0 / 40).epsilon(0.005));
+  CHECK(widths[2] == widths[0]);
+}
+
+}  // namespace
+}  // namespace temper
