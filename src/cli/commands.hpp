@@ -21,6 +21,7 @@ extern const Command kTokenizeCommand;
 extern const Command kTraceCommand;
 extern const Command kDoctorCommand;
 
-inline constexpr std::array kCommands{&kTrainCommand, &kConfigCommand, &kTokenizeCommand, &kTraceCommand, &kDoctorCommand};
+inline constexpr std::array kCommands{&kTrainCommand, &kConfigCommand, &kTokenizeCommand, &kTraceCommand,
+                                      &kDoctorCommand};
 
 }  // namespace temper::cli

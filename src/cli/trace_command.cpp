@@ -40,7 +40,8 @@ int run_trace(Arguments& arguments) {
     const fs::path out = file_option(arguments, "--out").value_or("merged.json.gz");
     fmt::print("{}", trace::merge(trace_paths(arguments), out));
   } else {
-    throw InputError("trace needs summary, diff or merge{}; see --help", action.empty() ? "" : ", not " + quote(action));
+    throw InputError("trace needs summary, diff or merge{}; see --help",
+                     action.empty() ? "" : ", not " + quote(action));
   }
   return 0;
 }

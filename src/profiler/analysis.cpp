@@ -354,7 +354,8 @@ std::vector<Analysis> analyze_ranks(const std::vector<fs::path>& paths) {
 void refuse_to_overwrite(const std::vector<Analysis>& ranks, const fs::path& out) {
   std::error_code missing;
   for (const Analysis& rank : ranks) {
-    if (fs::equivalent(rank.origin, out, missing)) throw InputError("{}: the output would replace a trace", out.string());
+    if (fs::equivalent(rank.origin, out, missing))
+      throw InputError("{}: the output would replace a trace", out.string());
   }
 }
 

@@ -50,7 +50,8 @@ std::string describe(const Straggler& straggler) {
   constexpr std::string_view kRow = "{:>4}  {:>9}  {:>9}  {:>21}\n";
   std::string text = fmt::format(kRow, "rank", "step", "own work", "exposed communication");
   for (const Straggler::Rank& rank : straggler.ranks) {
-    text += fmt::format(kRow, rank.rank, format_time(rank.step), format_time(rank.own), format_time(rank.step - rank.own));
+    text +=
+        fmt::format(kRow, rank.rank, format_time(rank.step), format_time(rank.own), format_time(rank.step - rank.own));
   }
   const Straggler::Rank& slowest = straggler.ranks[straggler.slowest];
   return text + fmt::format("{} rank {}, {} a step ({:.1f}%) behind the others' median, and last in {} of {} steps\n",

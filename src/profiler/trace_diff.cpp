@@ -76,7 +76,8 @@ Json comparison_json(const Comparison& comparison) {
                {"ops", Json::array()},
                {"settings", Json::object()},
                {"notes", comparison.notes}};
-  for (size_t i = 0; i < kParts.size(); ++i) json["split"][std::string(kParts[i].key)] = change_json(comparison.parts[i]);
+  for (size_t i = 0; i < kParts.size(); ++i)
+    json["split"][std::string(kParts[i].key)] = change_json(comparison.parts[i]);
   for (const Change& op : comparison.ops) {
     Json& entry = json["ops"].emplace_back(change_json(op));
     entry["name"] = op.name;

@@ -94,11 +94,13 @@ class Merger {
 std::string merge(const std::vector<fs::path>& paths, const fs::path& out) {
   const std::vector<Analysis> ranks = analyze_ranks(paths);
   refuse_to_overwrite(ranks, out);
-  const std::string verdict = ranks.size() > 1 ? describe(find_straggler(ranks)) : "with one rank there is no straggler\n";
+  const std::string verdict =
+      ranks.size() > 1 ? describe(find_straggler(ranks)) : "with one rank there is no straggler\n";
   int64_t start = INT64_MAX;
   int expected = 0;
   for (const Analysis& rank : ranks) {
-    if (!fs::is_regular_file(rank.origin)) throw InputError("{}: merge reads a trace twice, so not a pipe", rank.origin);
+    if (!fs::is_regular_file(rank.origin))
+      throw InputError("{}: merge reads a trace twice, so not a pipe", rank.origin);
     start = std::min(start, rank.header.base_time + rank.first_time);
     expected = std::max(expected, rank.header.ranks);
   }

@@ -19,8 +19,9 @@ std::string summary_facts(const Analysis& analysis) {
                                  header.device.empty() ? "" : " on " + one_line(header.device), analysis.steps.size(),
                                  analysis.steps.size() == 1 ? "" : "s");
   const auto whole = [](double nanoseconds) { return format_count(std::llround(nanoseconds / 1000)); };
-  text += fmt::format("  compute        {} us in whole microseconds, as Holistic Trace Analysis counts; {} us exactly\n",
-                      whole(analysis.whole_compute_time), whole(analysis.compute_time));
+  text +=
+      fmt::format("  compute        {} us in whole microseconds, as Holistic Trace Analysis counts; {} us exactly\n",
+                  whole(analysis.whole_compute_time), whole(analysis.compute_time));
   text += fmt::format("  communication  {} us, hidden or not\n", whole(analysis.communication_time));
   text += fmt::format("  kernels        {}: {} tied to an op, {} not", format_count(analysis.kernels),
                       format_count(analysis.tied_kernels), format_count(analysis.kernels - analysis.tied_kernels));
@@ -63,7 +64,8 @@ std::string summarize(const std::vector<fs::path>& paths, Output output, const s
     Json json = {{"ranks", Json::array()}, {"straggler", nullptr}};
     for (const Analysis& rank : ranks) json["ranks"].push_back(to_json(rank));
     if (straggler && straggler->stands_out) {
-      json["straggler"] = {{"rank", straggler->ranks[straggler->slowest].rank}, {"lag_us", microseconds(straggler->lag)}};
+      json["straggler"] = {{"rank", straggler->ranks[straggler->slowest].rank},
+                           {"lag_us", microseconds(straggler->lag)}};
     }
     return dump_json(json, 2) + "\n";
   }

@@ -12,8 +12,8 @@ namespace temper::trace {
 std::string format_time(double nanoseconds);             // "12.3 ms"
 std::string format_rate(double rate, const char* unit);  // "312 TFLOP/s"
 double microseconds(double nanoseconds);
-double percent(double part, double whole);               // 0 of nothing
-std::string one_line(std::string_view name);             // safe for a terminal
+double percent(double part, double whole);    // 0 of nothing
+std::string one_line(std::string_view name);  // safe for a terminal
 
 // Five lines, safe for a terminal: the step's split, the ops against the ceilings, and the three largest losses.
 std::vector<std::string> verdict_lines(const Analysis& analysis);

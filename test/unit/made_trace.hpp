@@ -28,9 +28,9 @@ class MadeTrace {
 
   void slice(std::string_view category, std::string_view name, int thread, double begin, double end,
              std::string_view args = "") {
-    add(fmt::format(R"({{"ph": "X", "cat": "{}", "name": "{}", "pid": {}, "tid": {}, "ts": {}, "dur": {}, "args": {{{}}}}})",
-                    category, name, category == "kernel" || category == "gpu_memcpy" ? 0 : 100, thread, begin,
-                    end - begin, args));
+    add(fmt::format(
+        R"({{"ph": "X", "cat": "{}", "name": "{}", "pid": {}, "tid": {}, "ts": {}, "dur": {}, "args": {{{}}}}})",
+        category, name, category == "kernel" || category == "gpu_memcpy" ? 0 : 100, thread, begin, end - begin, args));
   }
 
   // Each returns the range's id.
@@ -51,7 +51,8 @@ class MadeTrace {
 
   // The events come last to first, since their order must not matter.
   std::string text() const {
-    return fmt::format("{{{}\n\"traceEvents\": [\n{}\n]}}\n", header, fmt::join(events_.rbegin(), events_.rend(), ",\n"));
+    return fmt::format("{{{}\n\"traceEvents\": [\n{}\n]}}\n", header,
+                       fmt::join(events_.rbegin(), events_.rend(), ",\n"));
   }
 
  private:

@@ -85,8 +85,8 @@ TEST_CASE("pages: the timeline finds the peak and its phase") {
   const testing::TempDir folder;
   for (const auto& [spike, phase] : {std::pair{0, ""}, {35, "forward"}, {40, "backward"}, {90, "optimizer"}}) {
     profiler::write_memory_timeline(made_timeline(100, int64_t{spike} * 1'000'000), folder / "page.html");
-    check_contains(read_file(folder / "page.html"),
-                   {fmt::format(R"("peak":{{"bytes":{},"change":{},"phase":"{}"}})", 12 * kMiB + 1024, 2 * spike + 3, phase)});
+    check_contains(read_file(folder / "page.html"), {fmt::format(R"("peak":{{"bytes":{},"change":{},"phase":"{}"}})",
+                                                                 12 * kMiB + 1024, 2 * spike + 3, phase)});
   }
 }
 

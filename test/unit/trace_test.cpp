@@ -53,7 +53,8 @@ testing::ProgramResult trace_command(std::vector<std::string> words) {
 // Two steps of 100 us on a CPU. What the product leaves of each is spent in a collective.
 MadeTrace made_rank(int rank, double product, int64_t base = 0, const MadeTrace::Settings& settings = {}) {
   MadeTrace t;
-  t.header = fmt::format(R"("distributedInfo": {{"rank": {}, "world_size": 3}}, "baseTimeNanoseconds": {},)", rank, base);
+  t.header =
+      fmt::format(R"("distributedInfo": {{"rank": {}, "world_size": 3}}, "baseTimeNanoseconds": {},)", rank, base);
   t.make_ours(/*cuda=*/false, settings);
   for (const int step : {0, 1}) {
     t.range(fmt::format("ProfilerStep#{}", step), 100.0 * step, 100.0 * step + 100);
