@@ -70,6 +70,46 @@ class BlockValues {
     }
   }
 
+  void decode_as_fp32(std::byte* to, const uint8_t* codes) const {
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < kNf4Block; i += kLanes) store(reinterpret_cast<float*>(to) + i, look_up(codes + i / 2));
+  }
+
+  void decode_as_bf16(std::byte* to, const uint8_t* codes) const {
+#if defined(__AVX2__)
+    // A table of the values' low bytes and one of their high bytes, each of which serves 32 codes at once.
+    __m256i values[2];
+    memcpy(values, parts_, sizeof values);
+    const __m256i halves = _mm256_packus_epi32(_mm256_srli_epi32(values[0], 16), _mm256_srli_epi32(values[1], 16));
+    const __m128i evens_first = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+    const __m256i bytes = _mm256_shuffle_epi8(halves, _mm256_broadcastsi128_si256(evens_first));
+    const __m256i low_table = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 0, 4, 1, 5));
+    const __m256i high_table = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(2, 6, 3, 7, 2, 6, 3, 7));
+
+    // Unpacking stays within each half of a register, so the codes are dealt to the halves beforehand.
+    const __m256i pairs = _mm256_permutevar8x32_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes)),
+                                                      _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
+    const __m256i firsts = _mm256_srli_epi16(pairs, 4) & _mm256_set1_epi8(15);
+    const __m256i seconds = pairs & _mm256_set1_epi8(15);
+    const auto decode = [=](__m256i* out, __m256i nibbles) {
+      const __m256i low = _mm256_shuffle_epi8(low_table, nibbles);
+      const __m256i high = _mm256_shuffle_epi8(high_table, nibbles);
+      _mm256_storeu_si256(out, _mm256_unpacklo_epi8(low, high));
+      _mm256_storeu_si256(out + 1, _mm256_unpackhi_epi8(low, high));
+    };
+    decode(reinterpret_cast<__m256i*>(to), _mm256_unpacklo_epi8(firsts, seconds));
+    decode(reinterpret_cast<__m256i*>(to) + 2, _mm256_unpackhi_epi8(firsts, seconds));
+#else
+    for (int64_t i = 0; i < kNf4Block; i += kLanes) {
+      const Halves halves = __builtin_convertvector(bits_of(look_up(codes + i / 2)) >> 16, Halves);
+      memcpy(to + 2 * i, &halves, sizeof halves);
+    }
+#endif
+  }
+
+ private:
+  static constexpr int kParts = 16 / kLanes;
+
   // Of kLanes / 2 bytes of codes. The permutes ignore an index's higher bits.
   Vec look_up(const uint8_t* codes) const {
 #if defined(__AVX512F__)
@@ -92,24 +132,16 @@ class BlockValues {
 #endif
   }
 
- private:
-  static constexpr int kParts = 16 / kLanes;
-
   Vec parts_[kParts];
 };
 
 template <bool kNarrow>
 void dequantize_block(std::byte* to, const uint8_t* codes, float absmax) {
   const BlockValues values(absmax, kNarrow);
-#pragma GCC unroll 16
-  for (int64_t i = 0; i < kNf4Block; i += kLanes) {
-    const Vec x = values.look_up(codes + i / 2);
-    if constexpr (kNarrow) {
-      const Halves halves = __builtin_convertvector(bits_of(x) >> 16, Halves);
-      memcpy(to + 2 * i, &halves, sizeof halves);
-    } else {
-      memcpy(to + 4 * i, &x, sizeof x);
-    }
+  if constexpr (kNarrow) {
+    values.decode_as_bf16(to, codes);
+  } else {
+    values.decode_as_fp32(to, codes);
   }
 }
 
@@ -153,7 +185,7 @@ void dequantize_span(Tensor y, const Nf4Values& x, int64_t first, int64_t count)
   }
   if (count <= 0) return;
   uint8_t padded[kNf4BlockBytes] = {};
-  std::byte values[kNf4Block * kElementBytes];
+  alignas(float) std::byte values[kNf4Block * kElementBytes];
   memcpy(padded, codes, ceil_div(count, 2));
   dequantize_block<kNarrow>(values, padded, absmax.next());
   memcpy(to, values, count * kElementBytes);
