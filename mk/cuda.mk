@@ -1,6 +1,7 @@
 # The CUDA back end. Sets HAVE_CUDA and CUDA_INCLUDES.
 #   CUDA=0          builds a CPU-only program, as does a machine without nvcc
 #   CUDA_ARCHS=90   builds for these chips only, in rising order; later chips compile the last one's PTX
+#   ALLOW_SPILLS=1  only warns of a kernel that spills registers, as another release of nvcc may make one do
 
 CUDA_ARCHS ?= 80 89 90
 NVCC_MAJOR := $(if $(NVCC),$(shell $(NVCC) --version | sed -n 's/.*release \([0-9]*\).*/\1/p'))
@@ -21,8 +22,8 @@ NVCCFLAGS ?= -O3 -lineinfo
 CUDA_TARGETS := $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
   -gencode arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
 # A kernel that spills registers, or keeps an array in local memory, fails the build.
-CUDA_CHECKS := -Xptxas --warn-on-spills,--warn-on-local-memory-usage,--warning-as-error \
-  $(if $(WERROR),-Werror all-warnings)
+CUDA_CHECKS := -Xptxas --warn-on-spills,--warn-on-local-memory-usage \
+  $(if $(filter 1,$(ALLOW_SPILLS)),,-Xptxas --warning-as-error $(if $(WERROR),-Werror all-warnings))
 
 # fmt 9 misjudges nvcc. Format strings in .cu files are checked by the simulator's build of them.
 CUDA_LANGUAGE := -std=c++20 --expt-relaxed-constexpr -DFMT_CONSTEVAL= -DFMT_USE_CONSTEXPR=1

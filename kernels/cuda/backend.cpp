@@ -17,6 +17,11 @@ class CudaKernels final : public Kernels {
   void fill(Tensor x, float value) override { cuda::fill(context_, x, value); }
   void fill_uniform(Tensor x, RandomKey key, float bound) override { cuda::fill_uniform(context_, x, key, bound); }
   void convert(Tensor y, ConstTensor x) override { cuda::convert(context_, y, x); }
+  void add(Tensor y, ConstTensor x) override { cuda::add(context_, y, x); }
+  void add_bias(Tensor y, ConstTensor bias) override { cuda::add_bias(context_, y, bias); }
+  void add_column_sums(Tensor total, ConstTensor x, Tensor workspace) override {
+    cuda::add_column_sums(context_, total, x, workspace);
+  }
   void matmul(Tensor c, ConstTensor a, ConstTensor b, const MatmulOptions& options, Tensor workspace) override {
     matmul_.run(c, a, b, options, workspace);
   }
@@ -32,6 +37,14 @@ class CudaKernels final : public Kernels {
   void rmsnorm_backward(Tensor dx, Tensor dweight, ConstTensor dy, ConstTensor x, ConstTensor rstd, ConstTensor weight,
                         Tensor workspace) override {
     cuda::rmsnorm_backward(context_, dx, dweight, dy, x, rstd, weight, workspace);
+  }
+  void head_norm(Tensor qkv, Tensor raw, const HeadNormWeights<ConstTensor>& weights, Heads heads, float eps) override {
+    cuda::head_norm(context_, qkv, raw, weights, heads, eps);
+  }
+  void head_norm_backward(Tensor dqkv, const HeadNormWeights<Tensor>& dweights, ConstTensor raw,
+                          const HeadNormWeights<ConstTensor>& weights, Heads heads, float eps,
+                          Tensor workspace) override {
+    cuda::head_norm_backward(context_, dqkv, dweights, raw, weights, heads, eps, workspace);
   }
   void rope(Tensor qkv, ConstTensor positions, ConstTensor angles, Heads heads) override {
     cuda::rope(context_, qkv, positions, angles, heads);
@@ -65,6 +78,13 @@ class CudaKernels final : public Kernels {
   void adamw(const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update) override {
     cuda::adamw(context_, state, squared_norm, update);
   }
+  void nf4_quantize(Tensor codes, Tensor absmax, ConstTensor x) override {
+    cuda::nf4_quantize(context_, codes, absmax, x);
+  }
+  void nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax, Tensor /*workspace*/) override {
+    cuda::nf4_nest_scales(context_, scales, nested, absmax);
+  }
+  void nf4_dequantize(Tensor y, const Nf4Values& x) override { cuda::nf4_dequantize(context_, y, x); }
 
   std::vector<PathInUse> paths() const override { return {matmul_.path(), attention_.path()}; }
 

@@ -6,7 +6,9 @@
 namespace temper::cuda {
 namespace {
 
-constexpr int kLossThreads = 1024;
+// 1024 threads get 64 registers each, and under CUDA 12.4 the scalar form needs more.
+template <int N>
+constexpr int kLossThreads = N == 1 ? 512 : 1024;
 
 // losses[n] = log Σ exp(logits[n]) - logits[n, target];  logits[n] = scale · (softmax(logits[n]) - onehot(target)).
 // Bytes:  reads and writes the logits once; bandwidth-bound. 1024 rows of 128256 in bf16 move 525 MB, so at least
@@ -14,7 +16,7 @@ constexpr int kLossThreads = 1024;
 // Launch: a block for each row. Between the two sweeps the first `kept` columns wait in shared memory, where each
 //         thread reads back only its own. The rest, 11 MB over an H100's SMs for that row, come again from L2.
 template <class T, int N>
-__global__ void __launch_bounds__(kLossThreads)
+__global__ void __launch_bounds__(kLossThreads<N>)
     cross_entropy_kernel(float* __restrict__ losses, T* logits, int64_t stride, const int32_t* __restrict__ targets,
                          int cols, int kept, float gradient_scale) {
   T* row = logits + blockIdx.x * stride;
@@ -67,7 +69,7 @@ void cross_entropy(const CudaContext& context, Tensor losses, Tensor logits, Con
     const int cols = narrow_count(logits.cols());
     const int room = context.max_shared_bytes * 3 / 4;  // L1 shares this memory, and loads in flight need it
     const int kept = std::min(cols, room / 16 * kPackSize<T>);
-    const LaunchShape shape{dim3(narrow_count(logits.rows())), dim3(threads_for_row<N>(cols, kLossThreads)),
+    const LaunchShape shape{dim3(narrow_count(logits.rows())), dim3(threads_for_row<N>(cols, kLossThreads<N>)),
                             kept * size_of(logits.dtype())};
     launch(cross_entropy_kernel<T, N>, shape, context.stream, losses.as<float>(), logits.as<T>(), logits.stride(),
            targets.as<int32_t>(), cols, kept, gradient_scale);

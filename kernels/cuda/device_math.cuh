@@ -103,6 +103,16 @@ class Pack {
   Bits bits_;
 };
 
+// The fp32 sums that a thread keeps for a pack of N elements.
+template <int N>
+__device__ void store_sums(float* to, const float (&sums)[N]) {
+  constexpr int kAtOnce = N < kPackSize<float> ? N : kPackSize<float>;
+#pragma unroll
+  for (int first = 0; first < N; first += kAtOnce) {
+    Pack<float, kAtOnce>::of([&](int i) { return sums[first + i]; }).store(to + first);
+  }
+}
+
 struct Sum {
   __device__ float operator()(float a, float b) const { return a + b; }
 };

@@ -134,35 +134,8 @@ __global__ void __launch_bounds__(kNormThreads)
   }
 
   if (partials == nullptr) return;
-  for_own_packs<N>(own, cols, [&](int k, int col) {
-    constexpr int kAtOnce = N < kPackSize<float> ? N : kPackSize<float>;
-#pragma unroll
-    for (int first = 0; first < N; first += kAtOnce) {
-      const auto sums = Pack<float, kAtOnce>::of([&](int i) { return dweight[k][first + i]; });
-      sums.store(partials + int64_t{blockIdx.x} * cols + col + first);
-    }
-  });
-}
-
-constexpr int kColumnSumWarps = 16;
-
-// total[c] += Σ over r of partials[r, c].
-// Bytes:  reads the partials once, from L2; a few microseconds.
-// Launch: a block for each 32 columns, whose 16 warps share out the rows.
-__global__ void add_column_sums_kernel(float* __restrict__ total, const float* __restrict__ partials, int rows,
-                                       int cols) {
-  __shared__ float of_warp[kColumnSumWarps][kWarpSize];
-  const int col = static_cast<int>(blockIdx.x * kWarpSize + threadIdx.x);
-  float sum = 0;
-  if (col < cols) {
-#pragma unroll 8
-    for (int64_t row = threadIdx.y; row < rows; row += kColumnSumWarps) sum += partials[row * cols + col];
-  }
-  of_warp[threadIdx.y][threadIdx.x] = sum;
-  __syncthreads();
-  if (threadIdx.y != 0 || col >= cols) return;
-  for (int warp = 1; warp < kColumnSumWarps; ++warp) sum += of_warp[warp][threadIdx.x];
-  total[col] += sum;
+  for_own_packs<N>(own, cols,
+                   [&](int k, int col) { store_sums(partials + int64_t{blockIdx.x} * cols + col, dweight[k]); });
 }
 
 }  // namespace
@@ -191,9 +164,7 @@ void rmsnorm_backward(const CudaContext& context, Tensor dx, Tensor dweight, Con
     }
     launch(rmsnorm_backward_kernel<T, N>, {dim3(blocks, tiles), dim3(threads)}, context.stream, dx.as<T>(), partials,
            dy.as<T>(), x.as<T>(), rstd.as<float>(), weight.as<T>(), rows, cols);
-    if (!dweight) return;
-    launch(add_column_sums_kernel, {dim3(narrow_count(ceil_div(cols, kWarpSize))), dim3(kWarpSize, kColumnSumWarps)},
-           context.stream, dweight.as<float>(), partials, blocks, cols);
+    if (dweight) add_partial_sums(context, dweight, partials, blocks);
   });
 }
 

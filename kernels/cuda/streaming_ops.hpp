@@ -12,6 +12,13 @@ void convert(const CudaContext& context, Tensor y, ConstTensor x);
 void dropout(const CudaContext& context, Tensor y, ConstTensor x, ConstTensor examples, ConstTensor positions,
              const DropoutMask& mask, bool accumulate);
 
+// add.cu
+void add(const CudaContext& context, Tensor y, ConstTensor x);
+void add_bias(const CudaContext& context, Tensor y, ConstTensor bias);
+void add_column_sums(const CudaContext& context, Tensor total, ConstTensor x, Tensor workspace);
+// The last step of any sum over rows: total += each of the `rows` rows of partials, which are as wide as it.
+void add_partial_sums(const CudaContext& context, Tensor total, const float* partials, int rows);
+
 // embedding.cu
 void gather_rows(const CudaContext& context, Tensor y, ConstTensor table, ConstTensor ids);
 void scatter_add_rows(const CudaContext& context, Tensor table, ConstTensor x, ConstTensor ids, ConstTensor order);
@@ -21,6 +28,13 @@ void rmsnorm(const CudaContext& context, Tensor y, Tensor rstd, Tensor x, ConstT
              float eps);
 void rmsnorm_backward(const CudaContext& context, Tensor dx, Tensor dweight, ConstTensor dy, ConstTensor x,
                       ConstTensor rstd, ConstTensor weight, Tensor workspace);
+
+// head_norm.cu
+void head_norm(const CudaContext& context, Tensor qkv, Tensor raw, const HeadNormWeights<ConstTensor>& weights,
+               Heads heads, float eps);
+void head_norm_backward(const CudaContext& context, Tensor dqkv, const HeadNormWeights<Tensor>& dweights,
+                        ConstTensor raw, const HeadNormWeights<ConstTensor>& weights, Heads heads, float eps,
+                        Tensor workspace);
 
 // rope.cu
 void rope(const CudaContext& context, Tensor qkv, ConstTensor positions, ConstTensor angles, Heads heads);
@@ -37,5 +51,10 @@ void cross_entropy(const CudaContext& context, Tensor losses, Tensor logits, Con
 // optimizer.cu
 void add_sum(const CudaContext& context, Tensor total, ConstTensor x, Summand summand, Tensor workspace);
 void adamw(const CudaContext& context, const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update);
+
+// nf4.cu
+void nf4_quantize(const CudaContext& context, Tensor codes, Tensor absmax, ConstTensor x);
+void nf4_nest_scales(const CudaContext& context, Tensor scales, Tensor nested, ConstTensor absmax);
+void nf4_dequantize(const CudaContext& context, Tensor y, const Nf4Values& x);
 
 }  // namespace temper::cuda
