@@ -3,5 +3,5 @@
 # make parity PYTHON=...    with a Python of your own that has them
 
 .PHONY: parity
-parity: train
+parity: train $(if $(HAVE_CUDA),train-sim)
 	@scripts/parity $(ONLY)

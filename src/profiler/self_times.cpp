@@ -104,11 +104,14 @@ std::string folded_stacks(const Recording& recording) {
   return text;
 }
 
-std::string key_averages(const Recording& recording, bool with_flops) {
+std::string key_averages(const Recording& recording, bool gpu_run, bool with_flops) {
   const SelfTimes times = self_times(recording);
   const std::vector<Average> averages = averages_of(recording, times);
   double total = 0;
   for (const Average& average : averages) total += average.device;
+
+  const bool only_launches = gpu_run && !times.on_gpu;
+  const auto rate = [&](double amount, double time) { return amount_text(only_launches ? 0 : amount / time * 1e9); };
 
   std::string text;
   // Its cells are those of the heading below.
@@ -126,10 +129,11 @@ std::string key_averages(const Recording& recording, bool with_flops) {
   for (const Average& row : std::span(averages).first(std::min(kTableRows, averages.size()))) {
     add_line({row.name, fmt::format("{:.2f}%", 100 * row.device / total), time_text(row.device),
               time_text(row.device / static_cast<double>(row.calls)), time_text(row.host), std::to_string(row.calls),
-              amount_text(row.cost.flops / row.device * 1e9), amount_text(row.cost.bytes / row.device * 1e9),
-              amount_text(row.cost.flops), row.shapes});
+              rate(row.cost.flops, row.device), rate(row.cost.bytes, row.device), amount_text(row.cost.flops),
+              row.shapes});
   }
   text += fmt::format("\nSelf {} time total: {}\n", device, time_text(total));
+  if (only_launches) text += "The GPU was not traced, so these are the times that the host took to queue its work.\n";
   if (const std::string cut = recording.cut(); !cut.empty()) text += fmt::format("Incomplete: {}\n", cut);
   return text;
 }

@@ -11,7 +11,7 @@ namespace temper::recording {
 // "step;backward;layer 7;mlp;down_proj;matmul 44", a line for each stack, in microseconds rounded up.
 std::string folded_stacks(const Recording& recording);
 
-// A table of the 25 names and shapes with the most time.
-std::string key_averages(const Recording& recording, bool with_flops);
+// A table of the 25 names and shapes with the most time. A GPU run that was not traced has no rates.
+std::string key_averages(const Recording& recording, bool gpu_run, bool with_flops);
 
 }  // namespace temper::recording

@@ -59,8 +59,9 @@ void write_window_files(const Recording& recording, const RunFacts& facts, const
   const Config::Profiler& settings = facts.config.profiler;
   const fs::path trace = own_file(".pt.trace.json.gz");
   const bool traced = write(trace, true, [&](const fs::path& path) { write_trace(recording, facts, path); });
-  write(own_file("_key_averages.txt"), true,
-        [&](const fs::path& path) { write_file(path, key_averages(recording, settings.with_flops)); });
+  write(own_file("_key_averages.txt"), true, [&](const fs::path& path) {
+    write_file(path, key_averages(recording, facts.run.backend.cuda_device >= 0, settings.with_flops));
+  });
   write(own_file("_stacks.txt"), settings.with_stack,
         [&](const fs::path& path) { write_file(path, folded_stacks(recording)); });
   write(own_file("_memory_timeline.html"), settings.profile_memory,

@@ -99,6 +99,8 @@ TEST_CASE("profiler: without CUPTI the run warns once, and its traces have the h
     const WrittenTrace trace = read_written_trace(run.folder / "profiling_outputs/iteration-2");
     CHECK(trace.in_category("kernel").empty());
     CHECK(!trace.in_category("cpu_op").empty());
+    check_contains(read_file(run.folder / "profiling_outputs/iteration-2/rank0_key_averages.txt"),
+                   {"The GPU was not traced"});
   }
 }
 

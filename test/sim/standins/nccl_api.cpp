@@ -20,6 +20,7 @@
 #include "src/parallel/transfers.hpp"
 #include "temper/core/numeric.hpp"
 #include "temper/parallel/world.hpp"
+#include "test/sim/activity.hpp"
 #include "test/sim/standins/library_faults.hpp"
 #include "test/sim/streams.hpp"
 
@@ -199,7 +200,7 @@ int queue_collective(NcclCall::Kind kind, const void* from, void* to, size_t cou
   for (const int member : comm->members) call.places.push_back(++nccl_state().shared_with[member]);
   const int64_t order = ++nccl_state().queued;
   comm->not_begun.push_back({order});
-  sim::enqueue(stream, [=] { run_collective(*comm, call, order); });
+  sim::enqueue(stream, "ncclDevKernel_Simulated", [=] { run_collective(*comm, call, order); });
   comm->not_begun.back().mark = sim::mark_of(stream);
   return kNcclSuccess;
 }
