@@ -1,7 +1,9 @@
 #include "temper/data/dataset.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <exception>
+#include <utility>
 
 #include "src/data/dataset_files.hpp"
 #include "src/data/row_format.hpp"
@@ -41,35 +43,59 @@ class SyntheticDataset : public Dataset {
   uint64_t vocabulary_;
 };
 
-// Reads files a batch of rows at a time. Threads encode a batch's rows, and the results, errors included, are then
-// taken in file order, so nothing depends on the number of threads.
+std::vector<ColumnAlias> read_aliases(std::span<const std::string> items) {
+  std::vector<ColumnAlias> aliases;
+  for (const std::string_view item : items) {
+    const size_t sign = item.find('=');
+    require(sign != std::string_view::npos, "dataset.columns has the unchecked item {}", quote(item));
+    aliases.push_back(
+        {lowercase(without_blanks(item.substr(0, sign))), std::string(without_blanks(item.substr(sign + 1)))});
+  }
+  return aliases;
+}
+
+// Reads files a batch of rows at a time. While the threads encode one batch, one of them first reads the next and
+// another stores the last. Results, errors included, are taken in file order, so nothing depends on the threads.
 class DatasetLoader {
  public:
-  explicit DatasetLoader(const DatasetOptions& options) : options_(options) {}
+  explicit DatasetLoader(const DatasetOptions& options)
+      : options_(options), aliases_(read_aliases(options.config.columns)), alias_seen_(aliases_.size()) {}
 
   void read(const DatasetFile& file) {
-    const std::unique_ptr<RowSource> source = open_rows(file.path, file.name);
-    const int64_t rows_before = rows();
+    const std::unique_ptr<RowSource> source =
+        open_rows(file.path, file.name, {options_.config.token_dtype, options_.max_seq_len});
     std::error_code no_size;  // as for a pipe
     const auto file_bytes = static_cast<double>(fs::file_size(file.path, no_size));
     double bytes = 0;
-    for (std::vector<Job> batch; !(batch = next_batch(*source)).empty();) {
-      if (format_ == nullptr && !batch[0].error) choose_format(source->parse(batch[0].raw));
-#pragma omp parallel for schedule(dynamic) num_threads(options_.threads)
-      for (Job& job : batch) encode(*source, job);
-      for (const Job& job : batch) {
-        take(job);
-        bytes += static_cast<double>(job.raw.text.size());
-      }
-      progress_.update(no_size ? 0 : bytes / file_bytes, fmt::format("{} rows", format_count(rows())));
+    Batch encoded;
+    Batch current = next_batch(*source);
+    if (current.empty()) throw InputError("{}: the file is empty: it has no rows", file.name);
+    if (format_ == nullptr && !current[0].error) choose_format(parse(*source, current[0].raw));
+    while (!current.empty() || !encoded.empty()) {
+      for (const Job& job : current) bytes += static_cast<double>(job.raw.text.size());
+      Batch next = advance(*source, current, encoded);
+      encoded = std::exchange(current, std::move(next));
+      progress_.update(no_size ? 0 : std::min(bytes / file_bytes, 1.0),
+                       fmt::format("{} rows", format_count(result_.rows)));
     }
-    if (rows() == rows_before) throw InputError("{}: the file is empty: it has no rows", file.name);
+    result_.blank_rows += source->blank_rows();
     result_.files.push_back(file.name);
   }
 
   LoadedDataset finish() && {
+    for (size_t i = 0; i < aliases_.size(); ++i) {
+      if (alias_seen_[i]) continue;
+      throw InputError("dataset.columns has {}={}, but no row of {} has that column; the unused ones are {}",
+                       aliases_[i].field, quote(aliases_[i].column), options_.config.path,
+                       quote_list(result_.unused_columns));
+    }
     if (examples_->size() == 0) {
       throw InputError("{}: nothing to learn: {}", options_.config.path, why_nothing_to_learn());
+    }
+    for (const Warning& warning : warnings_) {
+      result_.warnings.push_back(fmt::format("{} (in {} of {} rows, first at {})", warning.text,
+                                             format_count(warning.rows), format_count(result_.rows),
+                                             warning.first_place));
     }
     result_.examples = std::move(examples_);
     return std::move(result_);
@@ -79,19 +105,42 @@ class DatasetLoader {
   struct Job {
     RawRow raw;
     std::exception_ptr error;
-    Example example;
-    bool cut = false;
-    int64_t first_target = 0;  // before the cut; 0 if there is none
+    EncodedRow encoded;
+    std::string place;  // if there are warnings
     std::vector<std::string> unused_columns;
+    std::vector<bool> alias_seen;
+  };
+  using Batch = std::vector<Job>;
+
+  struct Warning {
+    std::string text;
+    std::string first_place;
+    int64_t rows = 0;
   };
 
-  int64_t rows() const { return examples_->size() + result_.dropped_rows; }
+  // Encodes `current`, takes `encoded`, and returns the batch after them.
+  Batch advance(RowSource& source, Batch& current, Batch& encoded) {
+    const bool more = !current.empty() && !current.back().error;
+    Batch next;
+    std::exception_ptr error;
+#pragma omp parallel num_threads(options_.threads)
+    {
+#pragma omp single nowait
+      if (more) next = next_batch(source);
+#pragma omp single nowait
+      error = take_all(encoded);
+#pragma omp for schedule(dynamic) nowait
+      for (Job& job : current) encode(source, job);
+    }
+    if (error) std::rethrow_exception(error);
+    return next;
+  }
 
   // A fault in the file becomes the batch's last job, so that a fault in an earlier row is reported first.
-  static std::vector<Job> next_batch(RowSource& source) {
+  static Batch next_batch(RowSource& source) {
     constexpr size_t kBatchRows = 4096;
-    constexpr size_t kBatchBytes = 8 * kMiB;
-    std::vector<Job> batch;
+    constexpr size_t kBatchBytes = 4 * kMiB;
+    Batch batch;
     try {
       for (size_t bytes = 0; bytes < kBatchBytes && batch.size() < kBatchRows;) {
         std::optional<RawRow> raw = source.next();
@@ -99,67 +148,127 @@ class DatasetLoader {
         bytes += raw->text.size();
         batch.push_back({.raw = std::move(*raw)});
       }
-    } catch (const InputError&) {
+    } catch (...) {
       batch.push_back({.error = std::current_exception()});
     }
     return batch;
   }
 
-  void choose_format(const Row& first) {
-    const DatasetFormat asked = options_.config.format;
-    result_.format = asked == DatasetFormat::automatic ? detect_format(first) : asked;
-    format_ = make_row_format(result_.format, options_);
+  Row parse(const RowSource& source, const RawRow& raw) const {
+    Row row = source.parse(raw);
+    row.use_aliases(aliases_);
+    return row;
   }
 
-  void encode(const RowSource& source, Job& job) const noexcept {
-    if (job.error) return;
-    try {
-      const Row row = source.parse(job.raw);
-      job.example = format_->encode(row);
-      job.unused_columns = row.columns_except(format_->fields());
-      auto& [ids, labels] = job.example;
-      for (int64_t i = 1; i < std::ssize(labels) && job.first_target == 0; ++i) {
-        if (labels[i] != kNoLabel) job.first_target = i;
-      }
-      job.cut = std::ssize(ids) > options_.max_seq_len;
-      if (job.cut) {
-        ids.resize(options_.max_seq_len);
-        labels.resize(options_.max_seq_len);
-      }
-    } catch (...) {
-      job.error = std::current_exception();
+  void choose_format(const Row& first) {
+    const Config::Dataset& config = options_.config;
+    result_.format = config.format == DatasetFormat::automatic ? detect_format(first, aliases_) : config.format;
+    format_ = make_row_format(result_.format, options_);
+    const std::string_view name = format_name(result_.format);
+    for (const ColumnAlias& alias : aliases_) {
+      if (std::ranges::count(format_->fields(first), alias.field) > 0) continue;
+      throw InputError("dataset.columns has {}={}, but the format {} does not read that field{}", alias.field,
+                       quote(alias.column), name,
+                       alias.field == "system" || alias.field == "tools" ? " without a chat template" : "");
+    }
+    if (!config.chat_template.empty() &&
+        (result_.format == DatasetFormat::text || result_.format == DatasetFormat::tokens)) {
+      result_.warnings.push_back(fmt::format("dataset.chat_template has no effect on the format {}", name));
     }
   }
 
-  void take(const Job& job) {
+  // Once a row has failed, the rows after it no longer matter, and each might be slow to fail.
+  void encode(const RowSource& source, Job& job) noexcept {
+    if (job.error || job.raw.number > first_failed_row_) return;
+    try {
+      const Row row = parse(source, job.raw);
+      std::string().swap(job.raw.text);
+      job.encoded = format_->encode(row);
+      if (!job.encoded.warnings.empty()) job.place = row.place();
+      job.unused_columns = row.columns_except(format_->fields(row));
+      for (const ColumnAlias& alias : aliases_) job.alias_seen.push_back(row.has_column(alias.field));
+    } catch (...) {
+      job.error = std::current_exception();
+      if (job.raw.number < first_failed_row_) first_failed_row_ = job.raw.number;
+    }
+  }
+
+  std::exception_ptr take_all(Batch& batch) noexcept {
+    try {
+      for (Job& job : batch) {
+        if (job.error) return job.error;
+        take_notes(job);
+        take_example(job.encoded.example);
+      }
+      batch.clear();
+      return nullptr;
+    } catch (...) {
+      return std::current_exception();
+    }
+  }
+
+  void take_notes(const Job& job) {
     constexpr size_t kMostUnusedColumns = 100;
-    if (job.error) std::rethrow_exception(job.error);
     std::vector<std::string>& unused = result_.unused_columns;
     for (const std::string& column : job.unused_columns) {
       if (unused.size() < kMostUnusedColumns && std::ranges::count(unused, column) == 0) unused.push_back(column);
     }
-    result_.cut_rows += job.cut ? 1 : 0;
-    if (job.first_target > 0 && job.first_target < options_.max_seq_len) {
-      examples_->append(job.example);
-      return;
+    for (size_t i = 0; i < job.alias_seen.size(); ++i) alias_seen_[i] = alias_seen_[i] || job.alias_seen[i];
+    for (const std::string& text : job.encoded.warnings) {
+      const auto known = std::ranges::find(warnings_, text, &Warning::text);
+      ++(known != warnings_.end() ? *known : warnings_.emplace_back(Warning{text, job.place})).rows;
     }
+  }
+
+  void take_example(Example& example) {
+    ++result_.rows;
+    auto& [ids, labels] = example;
+    const int64_t limit = options_.max_seq_len;
+    int64_t first_target = 0;  // none
+    for (int64_t i = 1; i < std::ssize(labels) && first_target == 0; ++i) {
+      if (labels[i] != kNoLabel) first_target = i;
+    }
+    if (std::ssize(ids) > limit) {
+      if (result_.format == DatasetFormat::text) return take_pieces(ids);
+      ++result_.cut_rows;
+      ids.resize(limit);
+      labels.resize(limit);
+    }
+    if (first_target > 0 && first_target < limit) return examples_->append(example);
     ++result_.dropped_rows;
-    if (job.first_target == 0) return;
+    if (first_target == 0) return;
     ++rows_cut_before_target_;
-    shortest_prompt_ = std::min(shortest_prompt_, job.first_target);
+    shortest_prompt_ = std::min(shortest_prompt_, first_target);
+  }
+
+  // A token alone could not be predicted, so the last piece has at least two. At max_seq_len = 2, that repeats one.
+  void take_pieces(std::span<const int32_t> ids) {
+    ++result_.split_rows;
+    const auto limit = static_cast<size_t>(options_.max_seq_len);
+    for (Example piece; !ids.empty();) {
+      const size_t taken = ids.size() == limit + 1 ? limit - 1 : std::min(ids.size(), limit);
+      piece.ids.assign(ids.begin(), ids.begin() + std::max<ptrdiff_t>(static_cast<ptrdiff_t>(taken), 2));
+      piece.labels = piece.ids;
+      examples_->append(piece);
+      ids = ids.subspan(taken);
+    }
   }
 
   std::string why_nothing_to_learn() const {
     if (rows_cut_before_target_ == 0) {
-      return fmt::format("in each of its {} rows, {}", format_count(rows()), format_->why_no_targets());
+      return fmt::format("in each of its {} rows, {}", format_count(result_.rows), format_->why_no_targets());
     }
     return fmt::format(
         "max_seq_len = {} cuts off every answer ({} of {} rows have one); the shortest prompt has {} tokens",
-        options_.max_seq_len, format_count(rows_cut_before_target_), format_count(rows()), shortest_prompt_);
+        options_.max_seq_len, format_count(rows_cut_before_target_), format_count(result_.rows), shortest_prompt_);
   }
 
   const DatasetOptions& options_;
+  std::vector<ColumnAlias> aliases_;
+  std::vector<bool> alias_seen_;
   std::unique_ptr<RowFormat> format_;
+  std::atomic<int64_t> first_failed_row_ = INT64_MAX;  // or a later one that failed
+  std::vector<Warning> warnings_;
   std::unique_ptr<StoredDataset> examples_ = std::make_unique<StoredDataset>();
   LoadedDataset result_;
   int64_t rows_cut_before_target_ = 0;
@@ -176,7 +285,9 @@ LoadedDataset load_dataset(const DatasetOptions& options) {
                      options.max_seq_len);
   }
   if (config.format == DatasetFormat::synthetic) {
-    return {.examples = std::make_unique<SyntheticDataset>(options), .format = config.format};
+    return {.examples = std::make_unique<SyntheticDataset>(options),
+            .format = config.format,
+            .rows = config.synthetic_rows};
   }
   if (config.path.empty()) throw InputError("dataset.path is not set: give a file, a glob, a folder or a hub data set");
 
@@ -187,6 +298,7 @@ LoadedDataset load_dataset(const DatasetOptions& options) {
   if (loaded.files != std::vector{config.path}) log::info("data: read {}", quote_list(loaded.files));
   if (!files.left_out.empty()) log::info("data: left out {}", quote_list(files.left_out));
   if (!loaded.unused_columns.empty()) log::info("data: columns not used: {}", quote_list(loaded.unused_columns));
+  for (const std::string& warning : loaded.warnings) log::warn("{}", warning);
   return loaded;
 }
 

@@ -1,31 +1,59 @@
 #include "src/data/row_format.hpp"
 
 #include <algorithm>
-#include <array>
 
+#include "src/data/chat_formats.hpp"
 #include "temper/core/text.hpp"
 
 namespace temper {
 namespace {
 
+struct FormatEntry {
+  DatasetFormat format;
+  std::string_view name;
+  std::vector<std::string_view> fields;
+  size_t required;  // the first so many
+};
+
+const std::vector<FormatEntry>& row_formats() {
+  static const std::vector<FormatEntry> kFormats{
+      {DatasetFormat::messages, "messages", {"messages"}, 1},
+      {DatasetFormat::sharegpt, "sharegpt", {"conversations"}, 1},
+      {DatasetFormat::prompt_completion, "prompt_completion", {"prompt", "completion"}, 2},
+      {DatasetFormat::alpaca, "alpaca", {"instruction", "output", "input"}, 2},
+      {DatasetFormat::text, "text", {"text"}, 1},
+      {DatasetFormat::tokens, "tokens", {"input_ids", "labels", "attention_mask"}, 1}};
+  return kFormats;
+}
+
+const FormatEntry& format_entry(DatasetFormat format) {
+  const auto entry = std::ranges::find(row_formats(), format, &FormatEntry::format);
+  require(entry != row_formats().end(), "format {} does not read rows", static_cast<int>(format));
+  return *entry;
+}
+
 class TokensFormat : public RowFormat {
  public:
   explicit TokensFormat(int64_t vocabulary) : vocabulary_(vocabulary) {}
 
-  std::span<const std::string_view> fields() const override { return kFields; }
+  std::span<const std::string_view> fields(const Row& /*row*/) const override {
+    return format_fields(DatasetFormat::tokens);
+  }
   std::string_view why_no_targets() const override {
     return "every label after the first is -100, or there are fewer than two tokens";
   }
 
-  Example encode(const Row& row) const override {
-    const std::vector<int64_t> ids = row.integers("input_ids");
-    const bool labelled = row.find("labels") != nullptr;
-    const std::vector<int64_t> labels = labelled ? per_token(row, "labels", ids.size()) : ids;
+  EncodedRow encode(const Row& row) const override {
+    const std::optional<std::vector<int64_t>> given_ids = row.integers("input_ids");
+    if (!given_ids) row.reject("\"input_ids\" must be a list of integers, not {}", describe_json(row.get("input_ids")));
+    const std::vector<int64_t>& ids = *given_ids;
+    const std::optional<std::vector<int64_t>> given_labels = per_token(row, "labels", ids.size());
+    const std::vector<int64_t>& labels = given_labels ? *given_labels : ids;
     const std::vector<int64_t> mask = attention_mask(row, ids.size());
     Example example;
     for (size_t i = 0; i < ids.size(); ++i) {
       if (mask[i] == 0) {
-        if (labelled && labels[i] != kNoLabel) {
+        if (given_labels && labels[i] != kNoLabel) {
           row.reject("labels[{}] is {} where attention_mask is 0; padding must be labelled -100", i, labels[i]);
         }
         continue;
@@ -33,24 +61,21 @@ class TokensFormat : public RowFormat {
       example.ids.push_back(token_id(row, "input_ids", i, ids[i]));
       example.labels.push_back(labels[i] == kNoLabel ? kNoLabel : token_id(row, "labels", i, labels[i]));
     }
-    return example;
+    return {std::move(example)};
   }
 
  private:
-  static constexpr std::array<std::string_view, 3> kFields{"input_ids", "labels", "attention_mask"};
-
-  static std::vector<int64_t> per_token(const Row& row, std::string_view field, size_t tokens) {
-    std::vector<int64_t> values = row.integers(field);
-    if (values.size() != tokens) {
-      row.reject("\"{}\" has {} values, but \"input_ids\" has {}", field, values.size(), tokens);
+  static std::optional<std::vector<int64_t>> per_token(const Row& row, std::string_view field, size_t tokens) {
+    std::optional<std::vector<int64_t>> values = row.integers(field);
+    if (values && values->size() != tokens) {
+      row.reject("\"{}\" has {} values, but \"input_ids\" has {}", field, values->size(), tokens);
     }
     return values;
   }
 
   // Padding at either end can be removed. A gap, or the numbered documents of a packed row, has no such meaning.
   static std::vector<int64_t> attention_mask(const Row& row, size_t tokens) {
-    std::vector<int64_t> mask(tokens, 1);
-    if (row.find("attention_mask") != nullptr) mask = per_token(row, "attention_mask", tokens);
+    std::vector<int64_t> mask = per_token(row, "attention_mask", tokens).value_or(std::vector<int64_t>(tokens, 1));
     bool started = false;
     for (size_t i = 0; i < tokens; ++i) {
       if (mask[i] != 0 && mask[i] != 1) row.reject("attention_mask[{}] is {}; it must be 0 or 1", i, mask[i]);
@@ -83,7 +108,18 @@ class TextEncoder {
   }
 
   // Tokens wholly inside the text's first `prompt_bytes` are not learnt.
-  Example encode(const Row& row, std::string_view text, size_t prompt_bytes) const {
+  EncodedRow encode(const Row& row, std::string_view text, size_t prompt_bytes) const {
+    try {
+      return {make_example(text, prompt_bytes)};
+    } catch (const InputError& error) {
+      row.reject("{}", error.what());
+    }
+  }
+
+  const Tokenizer& tokenizer() const { return tokenizer_; }
+
+ private:
+  Example make_example(std::string_view text, size_t prompt_bytes) const {
     std::vector<Token> tokens = tokenizer_.encode(text, /*add_special_tokens=*/true);
     // The post-processor's tokens are the empty ones. The text may spell out the same BOS or EOS itself.
     const auto is_added = [](const Token& token) { return token.begin == token.end; };
@@ -92,18 +128,16 @@ class TextEncoder {
     if (tokens.empty() || tokens.back().id != eos_id_) tokens.push_back({eos_id_, UINT32_MAX, UINT32_MAX});
 
     Example example;
+    example.ids.reserve(tokens.size());
+    example.labels.reserve(tokens.size());
     for (const Token& token : tokens) {
-      if (token.id >= vocabulary_) {
-        row.reject("the tokenizer gives id {} for {}, outside the model's vocabulary (0 to {})", token.id,
-                   quote(tokenizer_.token_text(token.id)), vocabulary_ - 1);
-      }
       example.ids.push_back(token.id);
       example.labels.push_back(prompt_bytes > 0 && token.end <= prompt_bytes ? kNoLabel : token.id);
     }
+    check_vocabulary(example, tokenizer_, vocabulary_);
     return example;
   }
 
- private:
   const Tokenizer& tokenizer_;
   int64_t vocabulary_;
   int32_t eos_id_;
@@ -113,17 +147,17 @@ class TextFormat : public RowFormat {
  public:
   explicit TextFormat(const DatasetOptions& options) : encoder_(options) {}
 
-  std::span<const std::string_view> fields() const override { return kFields; }
+  std::span<const std::string_view> fields(const Row& /*row*/) const override {
+    return format_fields(DatasetFormat::text);
+  }
   std::string_view why_no_targets() const override { return "the text is empty, or gives a single token"; }
 
-  Example encode(const Row& row) const override {
-    const std::string& text = row.text("text");
-    return text.empty() ? Example() : encoder_.encode(row, text, 0);
+  EncodedRow encode(const Row& row) const override {
+    const std::string text = row.text("text");
+    return text.empty() ? EncodedRow() : encoder_.encode(row, text, 0);
   }
 
  private:
-  static constexpr std::array<std::string_view, 1> kFields{"text"};
-
   TextEncoder encoder_;
 };
 
@@ -132,18 +166,18 @@ class AlpacaFormat : public RowFormat {
   explicit AlpacaFormat(const DatasetOptions& options)
       : encoder_(options), train_on_input_(options.config.train_on_input) {}
 
-  std::span<const std::string_view> fields() const override { return kFields; }
+  std::span<const std::string_view> fields(const Row& /*row*/) const override {
+    return format_fields(DatasetFormat::alpaca);
+  }
   std::string_view why_no_targets() const override { return "the tokenizer gives no tokens"; }
 
-  Example encode(const Row& row) const override {
-    const std::string& instruction = row.text("instruction");
+  EncodedRow encode(const Row& row) const override {
+    const std::string instruction = row.text("instruction");
     const std::string prompt = make_prompt(instruction, row.text_or_empty("input"));
     return encoder_.encode(row, prompt + row.text("output"), train_on_input_ ? 0 : prompt.size());
   }
 
  private:
-  static constexpr std::array<std::string_view, 3> kFields{"instruction", "input", "output"};
-
   // The wording is Stanford Alpaca's (Taori et al., 2023; Apache-2.0), with the final newline that torchtune adds.
   static std::string make_prompt(std::string_view instruction, std::string_view input) {
     if (input.empty()) {
@@ -164,43 +198,87 @@ class AlpacaFormat : public RowFormat {
   bool train_on_input_;
 };
 
+// With no chat template asked for, two strings are one text. Lists of messages still need the model's template.
+class PromptCompletionFormat : public RowFormat {
+ public:
+  explicit PromptCompletionFormat(const DatasetOptions& options)
+      : encoder_(options),
+        chat_(make_chat_format(DatasetFormat::prompt_completion, options, encoder_.tokenizer())),
+        train_on_input_(options.config.train_on_input) {}
+
+  std::span<const std::string_view> fields(const Row& row) const override {
+    return is_conversation(row) ? chat_->fields(row) : format_fields(DatasetFormat::prompt_completion);
+  }
+  std::string_view why_no_targets() const override { return "the completion gives no token to learn"; }
+
+  EncodedRow encode(const Row& row) const override {
+    if (is_conversation(row)) return chat_->encode(row);
+    const std::string prompt = row.text("prompt");
+    return encoder_.encode(row, prompt + row.text("completion"), train_on_input_ ? 0 : prompt.size());
+  }
+
+ private:
+  static bool is_conversation(const Row& row) {
+    return holds_messages(row, "prompt") || holds_messages(row, "completion");
+  }
+
+  TextEncoder encoder_;
+  std::unique_ptr<RowFormat> chat_;
+  bool train_on_input_;
+};
+
 }  // namespace
 
-DatasetFormat detect_format(const Row& row) {
-  const auto has = [&](std::string_view field) { return row.has_column(field); };
-  const std::string columns = quote_list(row.columns_except());
-  std::vector<std::string> names;
-  DatasetFormat found{};
-  const auto consider = [&](DatasetFormat format, const char* name, bool fits) {
-    if (!fits) return;
-    found = format;
-    names.emplace_back(name);
-  };
-  consider(DatasetFormat::alpaca, "alpaca", has("instruction") && has("output"));
-  consider(DatasetFormat::text, "text", has("text"));
-  consider(DatasetFormat::tokens, "tokens", has("input_ids"));
-
-  if (has("messages") || has("conversations")) {
-    row.reject("the columns are {}, and conversations are not supported yet{}", columns,
-               names.empty() ? "" : fmt::format("; to train on the other columns, set dataset.format={}", names[0]));
-  }
-  if (names.empty()) {
-    row.reject(
-        "cannot tell the format from the columns {}: alpaca needs \"instruction\" and \"output\", text needs \"text\", "
-        "and tokens needs \"input_ids\"",
-        columns);
-  }
-  if (names.size() > 1) {
-    row.reject("the columns {} fit more than one format; set dataset.format to one of {}", columns, quote_list(names));
-  }
-  return found;
+void EncodedRow::warn(std::string text) {
+  if (std::ranges::count(warnings, text) == 0) warnings.push_back(std::move(text));
 }
 
 std::unique_ptr<RowFormat> make_row_format(DatasetFormat format, const DatasetOptions& options) {
-  if (format == DatasetFormat::alpaca) return std::make_unique<AlpacaFormat>(options);
+  if (format == DatasetFormat::tokens) return std::make_unique<TokensFormat>(options.vocabulary);
   if (format == DatasetFormat::text) return std::make_unique<TextFormat>(options);
-  require(format == DatasetFormat::tokens, "format {} does not read rows", static_cast<int>(format));
-  return std::make_unique<TokensFormat>(options.vocabulary);
+  if (options.config.chat_template.empty()) {
+    if (format == DatasetFormat::alpaca) return std::make_unique<AlpacaFormat>(options);
+    if (format == DatasetFormat::prompt_completion) return std::make_unique<PromptCompletionFormat>(options);
+  }
+  return make_chat_format(format, options, options.tokenizer());
+}
+
+std::span<const std::string_view> format_fields(DatasetFormat format) { return format_entry(format).fields; }
+std::string_view format_name(DatasetFormat format) { return format_entry(format).name; }
+
+DatasetFormat detect_format(const Row& row, std::span<const ColumnAlias> aliases) {
+  for (const bool needs_alias : {true, false}) {
+    std::vector<std::string> names;
+    DatasetFormat found{};
+    for (const FormatEntry& entry : row_formats()) {
+      const auto is_own = [&](const ColumnAlias& alias) { return std::ranges::count(entry.fields, alias.field) > 0; };
+      const auto is_there = [&](std::string_view field) { return row.has_column(field); };
+      if (needs_alias && std::ranges::none_of(aliases, is_own)) continue;
+      if (!std::ranges::all_of(std::span(entry.fields).first(entry.required), is_there)) continue;
+      found = entry.format;
+      names.emplace_back(entry.name);
+    }
+    if (names.size() == 1) return found;
+    if (names.size() > 1) {
+      row.reject("the columns {} fit more than one format; set dataset.format to one of {}",
+                 quote_list(row.columns_except()), quote_list(names));
+    }
+  }
+  for (const ColumnAlias& alias : aliases) {
+    if (!row.has_column(alias.field)) row.get(alias.field);  // says that it is missing
+  }
+  row.reject(
+      "cannot tell the format from the columns {}. It takes \"messages\", \"conversations\", \"prompt\" and "
+      "\"completion\", \"instruction\" and \"output\", \"text\", or \"input_ids\". Give other names as in "
+      "dataset.columns=[prompt=question,completion=answer]",
+      quote_list(row.columns_except()));
+}
+
+void check_vocabulary(const Example& example, const Tokenizer& tokenizer, int64_t vocabulary) {
+  const auto outside = std::ranges::find_if(example.ids, [&](int32_t id) { return id >= vocabulary; });
+  if (outside == example.ids.end()) return;
+  throw InputError("the tokenizer gives id {} for {}, outside the model's vocabulary (0 to {})", *outside,
+                   quote(tokenizer.token_text(*outside)), vocabulary - 1);
 }
 
 }  // namespace temper

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+
+#include "temper/data/tokenizer.hpp"
+
+namespace temper {
+
+struct ChatTemplate {
+  std::string name;  // for messages
+  std::string text;
+};
+
+// `setting` is dataset.chat_template: a Jinja file, or empty or "model" for the model's own. A model with several
+// templates gives the one named tool_use if `with_tools`, and else the default. Nothing if the model has none.
+std::optional<ChatTemplate> find_chat_template(Repository* model, const std::string& setting, bool with_tools = false);
+
+struct ChatMessage {
+  std::string role;
+  std::string content;
+};
+
+// The conversation, and then the header of the assistant's turn. It has any BOS that the template wants, so encode it
+// without special tokens.
+std::string render_chat_prompt(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
+                               std::span<const ChatMessage> messages);
+
+}  // namespace temper
