@@ -109,7 +109,7 @@ class MessageReader {
     for (const char* key : {"reasoning_content", "thinking", "reasoning"}) {
       if (!message_.contains(key)) continue;
       const RowJson reasoning = message_[key];
-      message_.emplace("thinking", reasoning);
+      message_.emplace("thinking", RowJson(reasoning));
       message_["reasoning_content"] = reasoning;
       return;
     }

@@ -40,7 +40,7 @@ LoadedDataset read_examples(const Config& config, const BaseModel& model) {
   };
   const int64_t limit = sequence_limit(config, model.config);
   return load_dataset(
-      {config.dataset, limit, model.config.vocabulary, config.seed, thread_count(config), get_tokenizer});
+      {config.dataset, limit, model.config.vocabulary, config.seed, thread_count(config), get_tokenizer, model.files.get()});
 }
 
 std::unique_ptr<Dataset> load_examples(const Config& config, const BaseModel& model) {

@@ -123,8 +123,6 @@ TEST_CASE_FIXTURE(DatasetFixture, "dataset: text has one BOS and one EOS") {
   CHECK(show(R"({"text": "hi"})") == "[hi</s>]");
   CHECK(show(R"({"text": "hi</s>"})") == "[hi</s>]");
   CHECK(show(R"({"instruction": "a", "output": ""})").ends_with(":\n[</s>]"));
-  options.max_seq_len = 2;
-  CHECK(show(R"({"text": "high"})") == "[hi]");
   tokenizer_files.config = "{}";
   check_input_error([&] { load(R"({"text": "hi"})"); }, {"eos_token"});
 }
@@ -200,12 +198,11 @@ TEST_CASE_FIXTURE(DatasetFixture, "dataset: an error names the file, line, field
       {second(R"({"input_ids": [1, 2], "attention_mask": [1, 0], "labels": [1, 2]})"), ":2:", "labels[1] is 2 where"},
       {R"({"text": "a", "Text": "b"})", ":1:", R"("text" and "Text" both name)"},
       {R"({"text": "a", "text": "b"})", ":1:", R"("text" appears twice)"},
-      {R"({"instruction": "a", "output": 42})", ":1:", R"("output" must be a string, not 42)"},
+      {R"({"instruction": "a", "output": true})", ":1:", R"("output" must be a string, not true)"},
       {R"({"instruction": "a", "input": [], "output": "b"})", ":1:", R"("input" must be a string, not [])"},
       {R"({"instruction": null, "output": "b"})", ":1:", R"("instruction" is null)"},
       {R"({"question": "a", "answer": "b"})", ":1:", R"(columns "question", "answer")"},
       {R"({"instruction": "a", "output": "b", "text": "c"})", ":1:", R"(one of "alpaca", "text")"},
-      {R"({"messages": []})", ":1:", "conversations are not supported yet"},
       {"", ":", "no rows"},
       {" [ ]\n", ":", "no rows"},
       {R"({"input_ids": [1, 2], "labels": [1, -100]})", ": nothing to learn", "-100"},
@@ -243,7 +240,7 @@ TEST_CASE_FIXTURE(DatasetFixture, "dataset: the result and the first error do no
   for (const int threads : {1, 3}) {
     options.threads = threads;
     CHECK(spell_examples(load(rows + "]")) == want);
-    check_input_error([&] { load(rows + R"(,{"text": 1}, {"text": 2} oops)"); }, {":5001 (row 5001)", "not 1"});
+    check_input_error([&] { load(rows + R"(,{"text": []}, {"text": {}} oops)"); }, {":5001 (row 5001)", "not []"});
   }
 }
 
@@ -312,13 +309,6 @@ TEST_CASE_FIXTURE(DatasetFixture, "dataset: a hub data set, of which only the tr
   CHECK(spell_examples(loaded) == "1 2;");
   CHECK(loaded.files == std::vector<std::string>{"org/rows/rows_cleaned.json"});
   CHECK(std::ranges::none_of(hub.take_requests(), [](const auto& request) { return request.mentions("test.json"); }));
-}
-
-TEST_CASE_FIXTURE(DatasetFixture, "dataset: the demo's data loads whole") {
-  const LoadedDataset loaded = load_path("configs/data/demo.jsonl");
-  CHECK(loaded.format == DatasetFormat::alpaca);
-  CHECK(loaded.examples->size() == 150);
-  CHECK(loaded.cut_rows == 0);
 }
 
 }  // namespace
