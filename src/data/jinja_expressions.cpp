@@ -192,7 +192,8 @@ Node ExpressionParser::primary() {
   if (accept("true") || accept("True")) return make_constant(Value::of_bool(true));
   if (accept("false") || accept("False")) return make_constant(Value::of_bool(false));
   if (accept("none") || accept("None")) return make_constant(Value::none());
-  if (sees("varargs") || sees("kwargs") || sees("caller") || sees("self")) refuse(fmt::format("{} is not supported", quote(peek().text)));
+  if (sees("varargs") || sees("kwargs") || sees("caller") || sees("self"))
+    refuse(fmt::format("{} is not supported", quote(peek().text)));
   if (peek().type == Type::name) return read_name(Syntax::variable);
   if (peek().type == Type::integer) return make_constant(Value::of_integer(numeral_value<int64_t>(take())));
   if (peek().type == Type::real) return make_constant(Value::of_real(numeral_value<double>(take())));

@@ -127,7 +127,9 @@ Value call_string_method(const Call& call) {
     if (name == "removeprefix") return Value::of_text(text.substr(text.starts_with(affix) ? affix.size() : 0));
     return Value::of_text(text.substr(0, text.size() - (text.ends_with(affix) ? affix.size() : 0)));
   }
-  call.bind();
+  if (!call.positional.empty() || !call.named.empty()) {
+    fail("the method {} of a string is not supported with arguments", quote(name));
+  }
   if (name == "splitlines") return scratch.sequence(Kind::list, split_lines(scratch, text));
   if (name == "lower") return change_case(scratch, text, Casing::lower);
   if (name == "upper") return change_case(scratch, text, Casing::upper);

@@ -39,8 +39,8 @@ LoadedDataset read_examples(const Config& config, const BaseModel& model) {
     return tokenizer ? *tokenizer : tokenizer.emplace(*model.files);
   };
   const int64_t limit = sequence_limit(config, model.config);
-  return load_dataset(
-      {config.dataset, limit, model.config.vocabulary, config.seed, thread_count(config), get_tokenizer, model.files.get()});
+  return load_dataset({config.dataset, limit, model.config.vocabulary, config.seed, thread_count(config), get_tokenizer,
+                       model.files.get()});
 }
 
 std::unique_ptr<Dataset> load_examples(const Config& config, const BaseModel& model) {

@@ -75,8 +75,8 @@ TEST_CASE("jinja: each limit is a refusal") {
   };
   const std::vector<std::array<std::string, 2>> cases{
       {std::string((1 << 20) + 1, 'a'), "limit of 1.0 MiB"},
-      {"{{ " + repeated_text("(", 5000), "limit of 100"},
-      {"{{ " + repeated_text("not ", 5000), "limit of 100"},
+      {"{{ " + repeated_text("(", 5000) + repeated_text(")", 5000) + " }}", "limit of 100"},
+      {"{{ " + repeated_text("not ", 5000) + "1 }}", "limit of 100"},
       {repeated_text("{% if 1 %}", 5000), "limit of 100"},
       {"{{ 1" + repeated_text(" + 1", 5000) + " }}", "limit of 400"},
       {"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "limit of 400"},
