@@ -18,10 +18,11 @@ struct Command {
 extern const Command kTrainCommand;
 extern const Command kConfigCommand;
 extern const Command kTokenizeCommand;
+extern const Command kPlanCommand;
 extern const Command kTraceCommand;
 extern const Command kDoctorCommand;
 
-inline constexpr std::array kCommands{&kTrainCommand, &kConfigCommand, &kTokenizeCommand, &kTraceCommand,
-                                      &kDoctorCommand};
+inline constexpr std::array kCommands{&kTrainCommand, &kConfigCommand, &kTokenizeCommand,
+                                      &kPlanCommand,  &kTraceCommand,  &kDoctorCommand};
 
 }  // namespace temper::cli

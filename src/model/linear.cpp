@@ -5,62 +5,67 @@
 namespace temper {
 namespace {
 
-ParameterSpec stacked_weight(std::string name, const std::string& scope, int64_t in,
-                             const std::vector<Linear::Projection>& projections, bool trainable) {
-  ParameterSpec spec{std::move(name), ParameterKind::matrix, trainable, in};
-  for (const auto& [projection, width] : projections) {
-    spec.parts.push_back({fmt::format("{}.{}.weight", scope, projection), width});
+// Each projection's tensor of that name, with these columns.
+std::vector<ParameterPart> parts_of(const std::string& scope, const Linear::Layout& layout, std::string_view tensor,
+                                    Cut cols) {
+  std::vector<ParameterPart> parts;
+  for (const auto& [projection, width] : layout.projections) {
+    parts.push_back({fmt::format("{}.{}.{}", scope, projection, tensor), {width, cols}});
   }
-  return spec;
+  return parts;
 }
 
 }  // namespace
 
 Linear::Linear(ParameterStore& store, const ModelSpec& spec, std::string_view name, const std::string& scope,
-               int64_t in, const std::vector<Projection>& projections)
+               const Layout& layout)
     : name_(name),
+      tensor_group_(store.mesh().tensor),
+      in_(layout.in),
       input_needs_gradient_(store.trainable_elements() > 0),
-      weight_(store.declare(
-          stacked_weight(fmt::format("{}.{}.weight", scope, name), scope, in, projections, spec.trains_base()))) {
-  int64_t column = 0;
-  for (const Projection& projection : projections) {
-    outputs_.push_back({column, projection.width});
-    column += projection.width;
+      weight_(store, spec, fmt::format("{}.{}.weight", scope, name), parts_of(scope, layout, "weight", in_)) {
+  if (layout.bias) {
+    bias_ = &store.declare({fmt::format("{}.{}.bias", scope, name), ParameterKind::bias, spec.dtype, spec.trains_base(),
+                            parts_of(scope, layout, "bias", Cut::all(1)), /*gradient_repeats=*/!in_.is_whole()});
   }
-  if (spec.lora) declare_adapters(store, *spec.lora, scope, projections);
+  int64_t column = 0;
+  for (const Projection& projection : layout.projections) {
+    outputs_.push_back({column, projection.width.count});
+    column += projection.width.count;
+  }
+  if (spec.lora) declare_adapters(store, spec, scope, layout);
 }
 
-void Linear::declare_adapters(ParameterStore& store, const AdapterConfig& lora, const std::string& scope,
-                              const std::vector<Projection>& projections) {
+void Linear::declare_adapters(ParameterStore& store, const ModelSpec& spec, const std::string& scope,
+                              const Layout& layout) {
+  const AdapterConfig& lora = *spec.lora;
   rank_ = lora.rank;
   scale_ = static_cast<float>(lora.scale());
   dropout_ = static_cast<float>(lora.dropout);
-  ParameterSpec a{fmt::format("{}.{}.lora_A", scope, name_), ParameterKind::lora_a, true, weight_.spec.cols};
-  for (size_t i = 0; i < projections.size(); ++i) {
-    if (std::ranges::count(lora.targets, projections[i].name) == 0) continue;
-    const std::string module = fmt::format("{}.{}", scope, projections[i].name);
+  std::vector<ParameterPart> a;
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    const Projection& projection = layout.projections[i];
+    if (std::ranges::count(lora.targets, projection.name) == 0) continue;
+    const std::string module = fmt::format("{}.{}", scope, projection.name);
     Output& output = outputs_[i];
-    output.first_u = a.shape().rows;
-    output.dropout_site = store.parameters().size();
-    const ParameterPart b{adapter_tensor_name(module, LoraMatrix::b), output.width};
-    output.b = &store.declare({module + ".lora_B", ParameterKind::lora_b, true, rank_, {b}});
-    a.parts.push_back({adapter_tensor_name(module, LoraMatrix::a), rank_});
+    output.first_u = std::ssize(a) * rank_;
+    output.dropout_site = store.trainable_elements();
+    const ParameterPart b{adapter_tensor_name(module, LoraMatrix::b), {projection.width, Cut::all(rank_)}};
+    output.b = &store.declare({module + ".lora_B", ParameterKind::lora_b, spec.dtype, true, {b}});
+    a.push_back({adapter_tensor_name(module, LoraMatrix::a), {Cut::all(rank_), in_}});
   }
-  if (!a.parts.empty()) a_ = &store.declare(std::move(a));
-}
-
-Linear::Input Linear::allocate_input(Ops& ops, int64_t rows) const {
-  const DType dtype = weight_.value.dtype();
-  return {activation(ops, "linear input", dtype, {rows, weight_.value.cols()}),
-          a_ != nullptr ? activation(ops, "lora u", dtype, {rows, a_->value.rows()}) : Buffer()};
+  if (a.empty()) return;
+  a_ = &store.declare(
+      {fmt::format("{}.{}.lora_A", scope, name_), ParameterKind::lora_a, spec.dtype, true, std::move(a)});
 }
 
 void Linear::forward(Ops& ops, const Pass& pass, Tensor y, const Input& input) const {
   const Range range(name_);
+  if (a_ != nullptr) project_down(ops, pass, input);
+  if (!y) return;
   // The adapters' small terms go first and the large product is added to them in fp32.
   // Added last, to an output already rounded to bf16, the smallest would be rounded away.
   if (a_ != nullptr) {
-    project_down(ops, pass, input);
     for (const Output& output : outputs_) {
       const Tensor columns = y.slice_cols(output.first_column, output.width);
       if (output.b == nullptr) {
@@ -71,7 +76,9 @@ void Linear::forward(Ops& ops, const Pass& pass, Tensor y, const Input& input) c
       }
     }
   }
-  ops.matmul(y, input.x, weight_.value, {.transpose_b = true, .accumulate = a_ != nullptr});
+  ops.matmul(y, input.x, weight_.dense(ops).matrix, {.transpose_b = true, .accumulate = a_ != nullptr});
+  if (!in_.is_whole()) tensor_group_.all_reduce(y, Stream::compute);
+  if (bias_ != nullptr) ops.add_bias(y, bias_->value);
 }
 
 Buffer Linear::backward(Ops& ops, const Pass& pass, ConstTensor dy, const Input& input) const {
@@ -88,8 +95,10 @@ Buffer Linear::backward(Ops& ops, const Pass& pass, ConstTensor dy, const Input&
     }
     project_down_backward(ops, pass, dx, du, input.x);
   }
-  if (dx) ops.matmul(dx, dy, weight_.value, {.accumulate = a_ != nullptr});
-  if (weight_.gradient) ops.matmul(weight_.gradient, dy, input.x, {.transpose_a = true, .accumulate = true});
+  if (dx) ops.matmul(dx, dy, weight_.dense(ops).matrix, {.accumulate = a_ != nullptr});
+  if (dx && in_.is_whole()) tensor_group_.all_reduce(dx, Stream::compute);
+  if (weight_.gradient()) ops.matmul(weight_.gradient(), dy, input.x, {.transpose_a = true, .accumulate = true});
+  if (bias_ != nullptr && bias_->gradient) ops.add_column_sums(bias_->gradient, dy);
   return dx;
 }
 
@@ -129,7 +138,7 @@ void Linear::project_down_backward(Ops& ops, const Pass& pass, Tensor dx, ConstT
 }
 
 DropoutMask Linear::mask(const Pass& pass, const Output& output) const {
-  return {pass.dropout_key[output.dropout_site], dropout_};
+  return {pass.dropout_key[output.dropout_site], dropout_, in_.first};
 }
 
 }  // namespace temper

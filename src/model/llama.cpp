@@ -10,68 +10,116 @@ namespace {
 constexpr int64_t kChunkMultiple = 64;  // rows of logits, so that chunks fill a product's tiles
 constexpr int64_t kLogitsMultiple = 8;  // columns, so that rows stay 16-byte aligned with a vocabulary such as 32001
 
+constexpr int kEmbeddingUnit = 0;
+constexpr int unit_of(int layer) { return 1 + layer; }
+
 const Parameter& declare_token_table(ParameterStore& store, const ModelSpec& spec, const std::string& name) {
-  return store.declare(
-      {name, ParameterKind::matrix, spec.trains_base(), spec.llama.hidden, {{name, spec.llama.vocabulary}}});
+  const Region all{Cut::all(spec.llama.vocabulary), Cut::all(spec.llama.hidden)};
+  return store.declare({name, ParameterKind::matrix, spec.dtype, spec.trains_base(), {{name, all}}});
 }
 
 }  // namespace
 
-Llama::Llama(Ops& ops, ModelSpec spec) : ops_(ops), spec_(std::move(spec)), store_(spec_.dtype) {
+Llama::Llama(Ops& ops, ModelSpec spec, const Mesh& mesh, const StoreOptions& weights,
+             const ActivationPolicy& activations)
+    : ops_(ops), spec_(std::move(spec)), policy_(activations), store_(ops, mesh, spec_.dtype, weights) {
   const LlamaConfig& config = spec_.llama;
-  store_.begin_unit("embedding");
-  embedding_ = &declare_token_table(store_, spec_, kEmbeddingTensor);
+  head_unit_ = store_.begin_unit("embedding");
+  head_ = embedding_ = &declare_token_table(store_, spec_, kEmbeddingTensor);
+  if (config.tied_embeddings) final_norm_ = &declare_norm(store_, spec_, "model.norm");
   for (int layer = 0; layer < config.layers; ++layer) {
     store_.begin_unit(fmt::format("layer {}", layer));
-    blocks_.emplace_back(store_, spec_, fmt::format("model.layers.{}", layer));
+    blocks_.emplace_back(store_, spec_, layer);
   }
-  store_.begin_unit("head");
-  final_norm_ = &declare_norm(store_, spec_, "model.norm");
-  head_ = config.tied_embeddings ? embedding_ : &declare_token_table(store_, spec_, kHeadTensor);
-  store_.allocate(ops);
-
+  if (!config.tied_embeddings) {
+    head_unit_ = store_.begin_unit("head");
+    final_norm_ = &declare_norm(store_, spec_, "model.norm");
+    head_ = &declare_token_table(store_, spec_, kHeadTensor);
+  }
+  store_.allocate(tour());
   angles_ =
       ops.arena().allocate("rope angles", Category::parameters, DType::f32, {spec_.longest_example, config.heads.dim});
-  const std::vector<float> angles = rope_angles(config.rope, config.heads.dim, spec_.longest_example);
-  ops.runtime().upload(angles_.data(), angles.data(), angles_.bytes());
+  saved_ = make_saved_activations(ops, blocks_, policy_);
 }
 
-void Llama::accumulate_gradients(const Pass& pass, Tensor loss_sum, float gradient_scale) const {
-  const int layers = spec_.llama.layers;
-  const Buffer dres = activation(ops_, "residual gradient", spec_.dtype, {pass.rows(), spec_.llama.hidden});
-  std::vector<Block::Activations> saved;
-  saved.reserve(layers);
+void Llama::fill_rope_table() const {
+  const std::vector<float> angles = rope_angles(spec_.llama.rope, spec_.llama.heads.dim, spec_.longest_example);
+  ops_.runtime().upload(angles_.data(), angles.data(), angles_.bytes());
+}
+
+std::vector<Visit> Llama::tour() const {
+  std::vector<Visit> visits{{kEmbeddingUnit}};
+  for (int i = 0; i < spec_.llama.layers; ++i) visits.push_back({unit_of(i)});
+  visits.push_back({.unit = head_unit_, .adds_gradients = true});
+  for (int i = spec_.llama.layers - 1; i >= 0; --i) visits.push_back({.unit = unit_of(i), .adds_gradients = true});
+  visits.push_back({.unit = kEmbeddingUnit, .reads_values = false, .adds_gradients = true});
+  return visits;
+}
+
+void Llama::accumulate_gradients(const Pass& pass, Tensor loss_sum, float gradient_scale, bool last_of_step) {
+  const Shape shape{pass.rows(), spec_.llama.hidden};
+  const Buffer dres = activation(ops_, {"residual gradient"}, spec_.dtype, shape);
+  // The next block needs a block's h, even one that keeps nothing.
+  const Buffer carry = policy_.full_layers > 0 ? activation(ops_, {"h"}, spec_.dtype, shape) : Buffer();
+  store_.begin_pass(last_of_step);
   {
     const Range phase("forward");
-    for (const Block& block : blocks_) saved.push_back(block.allocate(ops_, pass.rows()));
-    const Buffer last = activation(ops_, "x", spec_.dtype, dres.shape());
-    ops_.gather_rows(saved.front().x, embedding_->value, pass.ids);
-    for (int i = 0; i < layers; ++i) {
-      const Range layer("layer", i);
-      const Tensor branch = i + 1 < layers ? saved[i + 1].x : last;
-      blocks_[i].forward(ops_, pass, angles_, branch, saved[i], i > 0 ? ConstTensor(saved[i - 1].h) : ConstTensor());
-    }
-    head(pass, loss_sum, dres, last, saved.back().h, gradient_scale);
+    head(pass, loss_sum, dres, forward(pass, carry), gradient_scale);
   }
   const Range phase("backward");
-  for (int i = layers - 1; i >= 0; --i) {
-    const Range layer("layer", i);
-    blocks_[i].backward(ops_, pass, angles_, dres, saved.back());
-    saved.pop_back();
-  }
-  if (embedding_->gradient) ops_.scatter_add_rows(embedding_->gradient, dres, pass.ids, pass.rows_by_id);
+  backward(pass, dres, carry);
+  store_.end_pass();
 }
 
-// The loss of logits = norm(x + skip) · headᵀ, and dres = its gradient. Only rows with a target get logits, a chunk
-// at a time, and each chunk's backward follows at once, so [N, vocabulary] never exists.
-void Llama::head(const Pass& pass, Tensor loss_sum, Tensor dres, Tensor x, ConstTensor skip,
-                 float gradient_scale) const {
+Llama::Residual Llama::forward(const Pass& pass, Tensor carry) {
+  Residual x{saved_->begin_pass(pass.rows())};
+  store_.acquire(kEmbeddingUnit);
+  ops_.gather_rows(x.branch, embedding_->value, pass.ids);
+  store_.release(kEmbeddingUnit);
+  for (int i = 0; i < spec_.llama.layers; ++i) {
+    const Range layer("layer", i);
+    store_.acquire(unit_of(i));
+    auto [a, next_x] = saved_->begin_forward(i);
+    if (!a.h) a.h = carry;
+    const std::vector<Buffer> not_kept = blocks_[i].allocate(ops_, a, Recompute::none, i);
+    blocks_[i].forward(ops_, pass, angles_, next_x, a, x.skip);
+    x = {next_x, a.h};
+    saved_->end_forward(i);
+    store_.release(unit_of(i));
+  }
+  return x;
+}
+
+void Llama::backward(const Pass& pass, Tensor dres, Tensor carry) {
+  for (int i = spec_.llama.layers - 1; i >= 0; --i) {
+    const Range layer("layer", i);
+    store_.acquire(unit_of(i));
+    Block::Activations a = saved_->begin_backward(i);
+    if (!a.h) a.h = carry;
+    const std::vector<Buffer> not_kept = blocks_[i].allocate(ops_, a, Recompute::none, i);
+    blocks_[i].recompute(ops_, pass, angles_, a, policy_.mode_of(i));
+    blocks_[i].backward(ops_, pass, angles_, dres, a);
+    saved_->end_backward(i);
+    store_.release(unit_of(i));
+  }
+  store_.acquire(kEmbeddingUnit);
+  if (embedding_->gradient && store_.mesh().tensor.rank() == 0) {  // the whole group has the same dres
+    ops_.scatter_add_rows(embedding_->gradient, dres, pass.ids, pass.rows_by_id);
+  }
+  store_.release(kEmbeddingUnit);
+}
+
+// The loss of logits = norm(x) · headᵀ, and dres = its gradient. Only rows with a target get logits, a chunk at a time,
+// and each chunk's backward follows at once, so [N, vocabulary] never exists. A tensor group shares out the targets.
+void Llama::head(const Pass& pass, Tensor loss_sum, Tensor dres, const Residual& residual, float gradient_scale) {
   const Range range("head");
+  const Communicator& group = store_.mesh().tensor;
+  const Tensor x = residual.branch;
   const DType dtype = spec_.dtype;
   const int64_t width = round_up(spec_.llama.vocabulary, kLogitsMultiple);
   const int64_t fitting = ops_.traits().logits_bytes / (width * size_of(dtype)) / kChunkMultiple * kChunkMultiple;
   // Sized by rows and not by targets, so that a pass's memory depends on its length alone.
-  const int64_t chunk = std::min(pass.rows(), std::max(fitting, kChunkMultiple));
+  const int64_t chunk = std::min(ceil_div(pass.rows(), group.size()), std::max(fitting, kChunkMultiple));
 
   const Buffer normed = temporary(ops_, "final norm", dtype, x.shape());
   const Buffer dnormed = temporary(ops_, "final norm gradient", dtype, x.shape());
@@ -80,10 +128,12 @@ void Llama::head(const Pass& pass, Tensor loss_sum, Tensor dres, Tensor x, Const
   const Buffer chunk_logits = temporary(ops_, "logits", dtype, {chunk, width});
   const Buffer chunk_losses = temporary(ops_, "token losses", DType::f32, {1, chunk});
 
-  ops_.rmsnorm(normed, rstd, x, skip, final_norm_->value, static_cast<float>(spec_.llama.norm_eps));
+  store_.acquire(head_unit_);
+  ops_.rmsnorm(normed, rstd, x, residual.skip, final_norm_->value, static_cast<float>(spec_.llama.norm_eps));
   ops_.fill(dnormed, 0);
-  for (int64_t first = 0; first < pass.target_count(); first += chunk) {
-    const int64_t count = std::min(chunk, pass.target_count() - first);
+  const int64_t end = pass.target_count() * (group.rank() + 1) / group.size();
+  for (int64_t first = pass.target_count() * group.rank() / group.size(); first < end; first += chunk) {
+    const int64_t count = std::min(chunk, end - first);
     const ConstTensor places = pass.target_rows.slice_cols(first, count);
     const Tensor rows = chunk_rows.slice_rows(0, count);  // then their gradient
     const Tensor logits = chunk_logits.slice_rows(0, count).slice_cols(0, spec_.llama.vocabulary);  // likewise
@@ -97,8 +147,10 @@ void Llama::head(const Pass& pass, Tensor loss_sum, Tensor dres, Tensor x, Const
     ops_.matmul(rows, logits, head_->value);
     ops_.scatter_add_rows(dnormed, rows, places);
   }
+  group.all_reduce(dnormed, Stream::compute);
   ops_.fill(dres, 0);
   ops_.rmsnorm_backward(dres, final_norm_->gradient, dnormed, x, rstd, final_norm_->value);
+  store_.release(head_unit_);
 }
 
 }  // namespace temper

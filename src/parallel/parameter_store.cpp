@@ -2,77 +2,152 @@
 
 #include <map>
 
+#include "src/parallel/gradient_reducer.hpp"
+#include "src/parallel/weight_gatherer.hpp"
+
 namespace temper {
 namespace {
 
-// Parameters in a group start 256 bytes apart at least, as cuBLASLt likes. The gaps hold zeros, which AdamW keeps.
-int64_t padded_elements(const Parameter& parameter) { return round_up(parameter.spec.shape().elements(), 128); }
+// Parameters and shards start at multiples of this many elements, so 256 bytes apart at least, as cuBLASLt likes.
+// Gaps between trainable parameters hold zeros, which AdamW keeps.
+constexpr int64_t kFlatMultiple = 256;
 
-std::string_view group_name(const ParameterSpec& spec) {
+std::string group_kind(const ParameterSpec& spec) {
   if (!spec.trainable) return "frozen";
-  if (is_adapter(spec.kind)) return "adapters";
-  return spec.kind == ParameterKind::norm ? "norms" : "matrices";
+  const char* kind = is_adapter(spec.kind) ? "adapters" : is_vector(spec.kind) ? "vectors" : "matrices";
+  return std::string(spec.is_split() ? "split " : "") + kind;
 }
 
 }  // namespace
 
-Shape ParameterSpec::shape() const {
-  Shape whole{0, cols};
-  for (const ParameterPart& part : parts) whole.rows += part.rows;
-  return whole;
+ParameterStore::ParameterStore(Ops& ops, const Mesh& mesh, DType dtype, const StoreOptions& options)
+    : ops_(ops), mesh_(mesh), dtype_(dtype), options_(options) {}
+
+ParameterStore::~ParameterStore() = default;
+
+int ParameterStore::begin_unit(std::string name) {
+  units_.push_back({std::move(name)});
+  return static_cast<int>(units_.size()) - 1;
 }
 
 const Parameter& ParameterStore::declare(ParameterSpec spec) {
-  if (spec.trainable) trainable_elements_ += spec.shape().elements();
+  if (spec.trainable) trainable_elements_ += spec.whole_elements();
   Parameter& parameter = parameters_.emplace_back(Parameter{std::move(spec)});
   units_.back().members.push_back(&parameter);
   return parameter;
 }
 
-void ParameterStore::allocate(Ops& ops) {
-  groups_.reserve(parameters_.size());  // the arena refers to the groups' names, so they must not move
-  for (const Unit& unit : units_) {
-    std::map<std::string_view, std::vector<Parameter*>> alike;
-    for (Parameter* parameter : unit.members) alike[group_name(parameter->spec)].push_back(parameter);
-    for (const auto& [name, members] : alike) {
-      if (ops.arena().isolates()) {
-        for (Parameter* const& member : members) allocate_group(ops, member->spec.name, {&member, 1});
+void ParameterStore::allocate(std::vector<Visit> tour) {
+  tour_ = std::move(tour);
+  const bool sharded = mesh_.shards.size() > 1;
+  for (Unit& unit : units_) {
+    std::map<std::string, std::vector<Parameter*>> alike;
+    for (Parameter* parameter : unit.members) alike[group_kind(parameter->spec)].push_back(parameter);
+    for (auto& [kind, members] : alike) {
+      if (ops_.arena().isolates() && !sharded) {
+        for (Parameter* member : members) allocate_group(unit, member->spec.name, {member});
       } else {
-        allocate_group(ops, fmt::format("{} {}", unit.name, name), members);
+        allocate_group(unit, fmt::format("{} {}", unit.name, kind), std::move(members));
       }
     }
   }
+  if (sharded) gatherer_ = std::make_unique<WeightGatherer>(ops_, mesh_.shards, units_, tour_, options_.keep_gathered);
+  reducer_ = std::make_unique<GradientReducer>(ops_, mesh_, units_, tour_, dtype_);
 }
 
-void ParameterStore::allocate_group(Ops& ops, std::string name, std::span<Parameter* const> members) {
-  const ParameterSpec& spec = members.front()->spec;
-  int64_t padded = 0;
-  for (const Parameter* member : members) padded += padded_elements(*member);
-  const Shape flat{1, padded - padded_elements(*members.back()) + members.back()->spec.shape().elements()};
+void ParameterStore::allocate_group(Unit& unit, std::string name, std::vector<Parameter*> members) {
+  ParameterGroup& group = unit.groups.emplace_back(ParameterGroup{std::move(name), std::move(members)});
+  const ParameterSpec& spec = group.members.front()->spec;
+  const DType dtype = spec.trainable ? dtype_ : DType::u8;
+  for (Parameter* member : group.members) {
+    member->offset = round_up(group.length, kFlatMultiple);
+    group.length = member->offset + member->spec.shape().elements() * size_of(member->spec.dtype) / size_of(dtype);
+  }
+  const int shards = mesh_.shards.size();
+  if (shards > 1) group.length = round_up(group.length, shards * kFlatMultiple);
+  const Shape shard{1, group.length / shards};
 
-  ParameterGroup& group =
-      groups_.emplace_back(ParameterGroup{std::move(name), spec.kind != ParameterKind::norm, next_index_});
-  const auto zeros = [&](Category category, DType dtype) {
-    Buffer buffer = ops.arena().allocate(group.name, category, dtype, flat);
-    ops.fill(buffer, 0);
-    return buffer;
+  const auto buffer = [&](Category category, DType type) {
+    Buffer flat = ops_.arena().allocate(group.name, category, type, shard);
+    if (spec.trainable) ops_.fill(flat, 0);
+    return flat;
   };
-  group.value = zeros(Category::parameters, dtype_);
-  if (spec.trainable) {
-    group.gradient = zeros(Category::gradients, DType::f32);
-    if (is_adapter(spec.kind) && dtype_ != DType::f32) group.master = zeros(Category::optimizer_state, DType::f32);
-    next_index_ += padded;
-  }
+  group.value = buffer(Category::parameters, dtype);
+  if (shards == 1) group.show_values(group.value);
+  if (!spec.trainable) return;
+  group.gradient = buffer(Category::gradients, is_vector(spec.kind) ? DType::f32 : options_.gradient_dtype);
+  if (is_adapter(spec.kind) && dtype != DType::f32) group.master = buffer(Category::optimizer_state, DType::f32);
 
-  int64_t offset = 0;
-  for (Parameter* member : members) {
-    const Shape shape = member->spec.shape();
-    const auto view = [&](Tensor all) { return all ? all.slice_cols(offset, shape.elements()).reshaped(shape) : all; };
-    member->value = view(group.value);
-    member->gradient = view(group.gradient);
-    member->master = view(group.master);
-    offset += padded_elements(*member);
+  // By whole tensors' sizes, so that ranks that hold the same weight round it alike.
+  group.first_index = next_index_ + mesh_.shards.rank() * shard.cols;
+  for (const Parameter* member : group.members) next_index_ += round_up(member->spec.whole_elements(), kFlatMultiple);
+}
+
+void ParameterStore::begin_pass(bool last_of_step) {
+  visits_done_ = 0;
+  last_pass_ = last_of_step;
+}
+
+void ParameterStore::acquire(int unit) {
+  require(visits_done_ < tour_.size() && tour_[visits_done_].unit == unit, "unit {} is acquired out of turn", unit);
+  const Visit& visit = tour_[visits_done_];
+  if (gatherer_ && visit.reads_values) {
+    gatherer_->acquire(unit);
+    const size_t next = visits_done_ + 1;
+    if (next < tour_.size() && tour_[next].reads_values) gatherer_->prefetch(tour_[next].unit, unit);
   }
+  if (visit.adds_gradients) reducer_->acquire(unit);
+}
+
+void ParameterStore::release(int unit) {
+  const Visit& visit = tour_[visits_done_++];
+  require(visit.unit == unit, "unit {} is released, but {} was acquired", unit, visit.unit);
+  if (gatherer_) gatherer_->release(unit);
+  if (!visit.adds_gradients) return;
+  const auto adds_more = [&](const Visit& later) { return later.unit == unit && later.adds_gradients; };
+  reducer_->release(unit, last_pass_ && std::ranges::none_of(std::span(tour_).subspan(visits_done_), adds_more));
+}
+
+void ParameterStore::end_pass() {
+  require(visits_done_ == tour_.size(), "a pass ends after {} of its {} visits", visits_done_, tour_.size());
+  reducer_->end_pass();
+  if (!last_pass_) return;
+  reducer_->end_step();
+  if (gatherer_) gatherer_->forget_trainable();  // the optimizer is about to change them
+}
+
+std::vector<const ParameterGroup*> ParameterStore::trainable_groups() const {
+  std::vector<const ParameterGroup*> groups;
+  for (const Unit& unit : units_) {
+    for (const ParameterGroup& group : unit.groups) {
+      if (group.gradient) groups.push_back(&group);
+    }
+  }
+  return groups;
+}
+
+std::vector<Holding> ParameterStore::holdings() const {
+  std::vector<Holding> holdings;
+  const auto add_parts = [&](const ParameterGroup& group, const Parameter& member) {
+    const Tensor shard = group.master ? group.master : group.value;
+    const DType dtype = group.master ? DType::f32 : member.spec.dtype;
+    // In the member's elements, from the shard's start.
+    const auto elements = [&](int64_t flat) { return flat * size_of(shard.dtype()) / size_of(dtype); };
+    int64_t start = elements(member.offset - mesh_.shards.rank() * shard.cols());
+    for (const ParameterPart& part : member.spec.parts) {
+      const Share share = Share{part.region, 0, part.region.elements()}.clipped(-start, elements(shard.cols()) - start);
+      const int64_t offset = share.count > 0 ? start + share.first : 0;
+      holdings.push_back(
+          {&member.spec, &part, share, {shard.data() + offset * size_of(dtype), dtype, {1, share.count}}});
+      start += part.region.elements();
+    }
+  };
+  for (const Unit& unit : units_) {
+    for (const ParameterGroup& group : unit.groups) {
+      for (const Parameter* member : group.members) add_parts(group, *member);
+    }
+  }
+  return holdings;
 }
 
 }  // namespace temper

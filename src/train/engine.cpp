@@ -2,28 +2,54 @@
 
 #include <utility>
 
-namespace temper {
+#include "temper/train/work.hpp"
 
-Engine::Engine(Backend& backend, int64_t arena_bytes, const Config& config, const ModelSpec& model,
-               const DataExtent& data)
+namespace temper {
+namespace {
+
+StoreOptions store_options(const Config& config, const Layout& layout) {
+  return {config.optimizer.gradient_dtype == GradientDType::bf16 ? DType::bf16 : DType::f32, layout.keep_gathered};
+}
+
+ActivationPolicy activation_policy(const Config& config, const Layout& layout, const DeviceTraits& traits) {
+  return {layout.full_layers, layout.selective_layers, config.memory.offload_activations,
+          round_up(layout.data.pass_tokens, traits.row_multiple)};
+}
+
+}  // namespace
+
+Engine::Engine(Backend& backend, int64_t arena_bytes, const Mesh& mesh, const Config& config, const ModelSpec& model,
+               const Layout& layout)
     : arena_(*backend.runtime, arena_bytes, Arena::isolation_requested()),
       ops_(backend, arena_),
-      model_(ops_, model),
+      model_(ops_, model, mesh, store_options(config, layout), activation_policy(config, layout, backend.traits)),
       optimizer_(ops_, model_.store(), config),
-      feed_(ops_, data.step_tokens, data.step_passes),
-      sums_(arena_.allocate("step sums", Category::temporaries, DType::f32, {kMaxUncollected, 2})),
+      feed_(ops_, layout.data.step_tokens, layout.data.step_passes),
+      sums_(arena_.allocate("step sums", Category::temporaries, DType::f32, {kMaxUncollected, 3})),
       dropout_(config.seed, RandomUse::dropout) {}
 
 void Engine::step(int64_t index, const Batch& batch, double learning_rate) {
   arena_.reset_peak();
   const Tensor sums = sums_.slice_rows(uncollected_++, 1);
+  const Tensor loss = sums.slice_cols(0, 1);
+  const Tensor squared_norm = sums.slice_cols(1, 1);
+  const Tensor flops = sums.slice_cols(2, 1);
+
   const std::vector<Pass> passes = feed_.send(batch, dropout_[index]);
   ops_.fill(sums, 0);
+  double own_flops = 0;
   for (const Pass& pass : passes) {
     const Range range("pass", &pass - passes.data());
-    model_.accumulate_gradients(pass, sums.slice_cols(0, 1), 1 / static_cast<float>(batch.target_count));
+    const WorkCounter counter;
+    model_.accumulate_gradients(pass, loss, 1 / static_cast<float>(batch.target_count), &pass == &passes.back());
+    own_flops += counter.work().flops;
   }
-  optimizer_.update(index, learning_rate, sums.slice_cols(1, 1));
+
+  const Range phase("optimizer");
+  ops_.fill(flops, static_cast<float>(own_flops));
+  optimizer_.add_squared_norm(squared_norm);
+  model_.store().mesh().all.all_reduce(sums, Stream::compute);
+  optimizer_.update(index, learning_rate, squared_norm);
 }
 
 std::vector<StepSums> Engine::collect() {

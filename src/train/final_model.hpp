@@ -4,6 +4,7 @@
 
 #include "temper/train/engine.hpp"
 #include "temper/train/job.hpp"
+#include "temper/train/run_folder.hpp"
 
 namespace temper {
 
@@ -16,9 +17,12 @@ class FinalModel {
   // Warns if `folder`'s disk has no room for it.
   static void check_room(const fs::path& folder, Engine& engine);
 
-  void write(const fs::path& folder, Engine& engine) const;
+  // Publishes final/. Every rank takes part, and only rank 0 has the folder.
+  void save(const RunFolder* folder, Engine& engine) const;
 
  private:
+  void write(const fs::path& to, const Llama& model, const TensorSource& source) const;
+
   std::string base_name_;  // as PEFT will look for it, from any working directory
   std::optional<fs::path> base_config_;
   std::vector<fs::path> companions_;

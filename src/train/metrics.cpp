@@ -3,7 +3,8 @@
 #include <cmath>
 
 #include "temper/core/text.hpp"
-#include "temper/train/plan.hpp"
+#include "temper/parallel/world.hpp"
+#include "temper/train/plan_advice.hpp"
 
 namespace temper {
 namespace {
@@ -20,11 +21,13 @@ double seconds_since(std::chrono::steady_clock::time_point start) {
 }  // namespace
 
 Metrics::Metrics(const fs::path& file, const Config& config, int64_t steps, Engine& engine)
-    : file_(File::create(file)), config_(config), steps_(steps), engine_(engine) {
+    : config_(config), steps_(steps), engine_(engine) {
+  if (world::rank() == 0) file_ = File::create(file);
   bar_.update(0, fmt::format("0/{}", steps));
 }
 
 void Metrics::record(int64_t step, int64_t epoch, const Batch& batch, double learning_rate) {
+  const Range range("metrics");
   const int64_t number = step + 1;
   uncollected_.push_back(
       {number, epoch + 1, learning_rate, batch.tokens, batch.target_count, std::ssize(batch.passes)});
@@ -47,6 +50,7 @@ Metrics::Step Metrics::collect() {
     Step& step = steps[i];
     step.loss = sums[i].loss / static_cast<double>(step.target_count);
     step.gradient_norm = std::sqrt(static_cast<double>(sums[i].squared_gradient_norm));
+    flops_ += sums[i].flops;
     if (step.number == 1) first_loss_ = step.loss;
     last_loss_ = step.loss;
     if (std::isfinite(step.gradient_norm)) {
@@ -66,10 +70,11 @@ Metrics::Step Metrics::collect() {
 }
 
 void Metrics::log_step(const Step& step) {
+  if (!file_) return;
   const double seconds = seconds_since(line_time_);
   const double tokens_per_second = static_cast<double>(line_tokens_) / seconds;
   const Arena& arena = engine_.arena();
-  file_.write(
+  file_->write(
       fmt::format(R"({{"step": {}, "epoch": {}, "loss": {}, "grad_norm": {}, "lr": {}, "tokens": {}, "passes": {}, )"
                   R"("tokens_per_second": {:.6g}, "tflops_per_second": {:.6g}, "allocated_memory_bytes": {}, )"
                   R"("peak_memory_bytes": {}, "reserved_memory_bytes": {}}})"

@@ -4,6 +4,14 @@
 #include <numbers>
 
 namespace temper {
+namespace {
+
+DType moment_dtype(StateDType choice) {
+  if (choice == StateDType::fp32) return DType::f32;
+  return choice == StateDType::bf16 ? DType::bf16 : DType::u8;
+}
+
+}  // namespace
 
 double learning_rate(const Config& config, int64_t step, int64_t steps) {
   const double peak = config.optimizer.lr;
@@ -20,35 +28,34 @@ double learning_rate(const Config& config, int64_t step, int64_t steps) {
 
 Optimizer::Optimizer(Ops& ops, const ParameterStore& store, const Config& config)
     : ops_(ops),
+      store_(store),
+      groups_(store.trainable_groups()),
       settings_{.beta1 = config.optimizer.betas[0],
                 .beta2 = config.optimizer.betas[1],
                 .eps = config.optimizer.eps,
                 .weight_decay = config.optimizer.weight_decay,
                 .clip_norm = config.clip_grad_norm},
-      rounding_(config.seed, RandomUse::rounding) {
-  const DType dtype = config.optimizer.state_dtype == StateDType::bf16 ? DType::bf16 : DType::f32;
-  for (const ParameterGroup& group : store.groups()) {
-    if (!group.gradient) continue;
-    const auto zeros = [&] {
-      Buffer buffer = ops.arena().allocate(group.name, Category::optimizer_state, dtype, group.value.shape());
-      ops.fill(buffer, 0);
-      return buffer;
-    };
-    moments_.push_back({&group, zeros(), zeros()});
+      rounding_(config.seed, RandomUse::rounding),
+      moments_(
+          make_moments(ops, groups_, moment_dtype(config.optimizer.state_dtype), config.memory.offload_optimizer)) {}
+
+void Optimizer::add_squared_norm(Tensor total) const {
+  for (const ParameterGroup* group : groups_) {
+    if (store_.speaks_for(group->is_split())) ops_.add_sum(total, group->gradient, Summand::square);
   }
 }
 
-void Optimizer::update(int64_t step, double rate, Tensor squared_norm) const {
-  const Range phase("optimizer");
-  for (const Moments& moments : moments_) ops_.add_sum(squared_norm, moments.group->gradient, Summand::square);
-  for (const auto& [group, m, v] : moments_) {
+void Optimizer::update(int64_t step, double rate, ConstTensor squared_norm) const {
+  moments_->for_each_piece([&](const Moments::Piece& piece) {
+    const ParameterGroup& group = *piece.group;
+    const auto part = [&](Tensor flat) { return flat ? flat.slice_cols(piece.first, piece.m.cols()) : flat; };
     AdamWSettings settings = settings_;
     settings.learning_rate = rate;
     settings.step = step + 1;
-    if (!group->decays) settings.weight_decay = 0;
-    ops_.adamw({group->value, group->master, m, v, group->gradient}, squared_norm,
-               AdamWUpdate(settings, rounding_[step], group->first_index));
-  }
+    if (!group.decays()) settings.weight_decay = 0;
+    ops_.adamw({part(group.value), part(group.master), piece.m, piece.v, part(group.gradient), piece.scales},
+               squared_norm, AdamWUpdate(settings, rounding_[step], group.first_index + piece.first));
+  });
 }
 
 }  // namespace temper

@@ -1,127 +1,202 @@
 #include "temper/train/plan.hpp"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 
-#include "temper/core/text.hpp"
+#include "temper/train/job.hpp"
 #include "temper/train/weights.hpp"
 
 namespace temper {
 namespace {
 
 constexpr int64_t kShortestExample = 2;
+constexpr int64_t kLargestDefaultPass = 1
+                                        << 20;   // no device gains from more, and a dry run's host memory grows with it
+constexpr int64_t kNcclReserveBytes = 1 * kGiB;  // an estimate of its buffers for up to four communicators
 
-Plan dry_run(const Config& config, const ModelSpec& model, const PlanTarget& target, int64_t tokens_per_pass,
-             const DataExtent& data) {
-  Backend dry = open_dry_backend(target.traits);
-  Engine engine(dry, Arena::kUnlimited, config, model, data);
-  allocate_staging(engine.ops(), engine.model().store());
+// Levels of recomputation, from the least: each step makes one more layer selective, and then one more full.
+class RecomputeLevels {
+ public:
+  explicit RecomputeLevels(const PlannedJob& job)
+      : layers_(job.model.llama.layers), stride_(job.config.memory.offload_activations ? layers_ : 1) {
+    const RecomputeChoice choice = job.config.memory.recompute;
+    if (choice == RecomputeChoice::automatic) {
+      count_ = 2 * layers_ / stride_ + 1;
+    } else if (choice != RecomputeChoice::none) {
+      first_ = choice == RecomputeChoice::selective ? layers_ : 2 * layers_;
+    }
+  }
 
-  Batch batch{{PackedPass()}, data.pass_tokens, data.pass_tokens - 1};
-  const std::vector<int32_t> ids(data.pass_tokens);
+  int count() const { return count_; }  // that the config allows
+
+  Layout apply(Layout layout, int level) const {
+    const int steps = first_ + level * stride_;
+    layout.full_layers = std::max(0, steps - layers_);
+    layout.selective_layers = std::min(steps, layers_) - layout.full_layers;
+    return layout;
+  }
+
+ private:
+  int layers_;
+  int stride_;
+  int first_ = 0;
+  int count_ = 1;
+};
+
+// The value nearest to `bad` that passes, given that `good` does and `bad` does not.
+template <class Passes>
+int64_t bisect(int64_t good, int64_t bad, Passes passes) {
+  while (std::abs(good - bad) > 1) {
+    const int64_t middle = (good + bad) / 2;
+    (passes(middle) ? good : bad) = middle;
+  }
+  return good;
+}
+
+// The run's steps, as far as memory goes.
+class Steps {
+ public:
+  Steps(const PlannedJob& job, const Dataset& dataset)
+      : dataset_(dataset),
+        data_ranks_(job.mesh.data_ranks()),
+        schedule_(job.config, dataset, sequence_limit(job.config, job.model.llama), data_ranks_) {
+    for (int64_t step = 0; step < schedule_.steps(); ++step) {
+      int64_t tokens = 0;
+      for (const int64_t example : schedule_.examples(step)) tokens += dataset.length(example);
+      if (tokens > most_tokens_) fullest_ = step;
+      most_tokens_ = std::max(most_tokens_, tokens);
+    }
+  }
+
+  int64_t most_tokens() const { return most_tokens_; }
+  std::span<const int64_t> fullest() { return schedule_.examples(fullest_); }
+
+  // Without cutting any step.
+  DataExtent bound(int64_t tokens_per_pass) const {
+    const int64_t passes = ceil_div(most_passes(most_tokens_, tokens_per_pass), data_ranks_);
+    return {tokens_per_pass, std::min(most_tokens_, passes * tokens_per_pass), passes};
+  }
+
+  DataExtent extent(int64_t tokens_per_pass) {
+    DataExtent data = bound(tokens_per_pass);
+    data.pass_tokens = 0;
+    for (int64_t step = 0; step < schedule_.steps(); ++step) {
+      const auto cuts = cut_into_passes(dataset_, schedule_.examples(step), tokens_per_pass, data_ranks_);
+      data.pass_tokens = std::max(data.pass_tokens, std::ranges::max(cuts, {}, &PassCut::tokens).tokens);
+    }
+    return data;
+  }
+
+ private:
+  const Dataset& dataset_;
+  int data_ranks_;
+  StepSchedule schedule_;
+  int64_t most_tokens_ = 0;
+  int64_t fullest_ = 0;
+};
+
+int64_t wanted_pass_size(const PlannedJob& job, const Steps& steps) {
+  const Config& config = job.config;
+  const int64_t longest = job.model.longest_example;
+  const int64_t usual = std::min(config.batch_size * sequence_limit(config, job.model.llama), kLargestDefaultPass);
+  const int64_t size = config.memory.tokens_per_pass.value_or(std::max(usual, longest));
+  if (size < longest) {
+    throw InputError(
+        "memory.tokens_per_pass = {} cannot hold the longest example, of {} tokens. Raise it, or lower max_seq_len",
+        size, longest);
+  }
+  // A run with a step limit may never reach the longest example.
+  return std::min(size, std::max(steps.most_tokens(), longest));
+}
+
+// The least recomputation that fits, or else the most.
+Plan plan_recomputation(const PlannedJob& job, const Layout& lean) {
+  const RecomputeLevels levels(job);
+  const auto plan_at = [&](int64_t level) { return dry_run(job, levels.apply(lean, static_cast<int>(level))); };
+  Plan plan = plan_at(0);
+  if (plan.fits() || levels.count() == 1) return plan;
+  plan = plan_at(levels.count() - 1);
+  if (!plan.fits()) return plan;
+  return plan_at(bisect(levels.count() - 1, 0, [&](int64_t level) { return plan_at(level).fits(); }));
+}
+
+Batch one_full_pass(int64_t tokens, int64_t row_multiple) {
+  Batch batch{{PackedPass()}, tokens, tokens - 1};
+  const std::vector<int32_t> ids(tokens);
   batch.passes[0].add({ids, ids}, 0);
-  batch.passes[0].finish(target.traits.row_multiple);
-  engine.step(0, batch, 0);
-
-  const int64_t limit =
-      config.memory.limit ? std::min(config.memory.limit->bytes, target.memory_bytes) : target.memory_bytes;
-  return {
-      tokens_per_pass, data, engine.arena().peak(), engine.arena().high_water(), target.traits.reserve_bytes, limit};
-}
-
-// The most that `measure` finds in any of the run's steps.
-template <class Measure>
-int64_t most_in_a_step(StepSchedule& schedule, Measure measure) {
-  int64_t most = 0;
-  for (int64_t step = 0; step < schedule.steps(); ++step) most = std::max(most, measure(schedule.examples(step)));
-  return most;
-}
-
-// The largest size up to `most` that fits, or else `least`. It grows from below, since a dry run's own host memory
-// is in proportion to its pass.
-template <class Fits>
-int64_t largest_fitting(int64_t least, int64_t most, Fits fits) {
-  int64_t size = least;
-  for (int64_t too_large = most + 1; too_large - size > 1;) {
-    const int64_t trial = too_large > most ? std::min(most, 4 * size) : (size + too_large) / 2;
-    (fits(trial) ? size : too_large) = trial;
-  }
-  return size;
-}
-
-std::vector<std::string> ways_to_fit(const Plan& plan, const Config& config, const ModelSpec& model) {
-  std::vector<std::string> ways;
-  if (model.trains_base()) ways.emplace_back("method=lora");
-  if (model.dtype == DType::f32) ways.emplace_back("dtype=bf16");
-  if (model.trains_base() && config.optimizer.state_dtype == StateDType::fp32) {
-    ways.emplace_back("optimizer.state_dtype=bf16");
-  }
-  if (plan.data.pass_tokens > model.longest_example) {
-    ways.emplace_back("a smaller memory.tokens_per_pass");
-  } else if (model.longest_example > kShortestExample) {
-    ways.push_back(fmt::format("a max_seq_len below {}", model.longest_example));
-  }
-  ways.emplace_back("a smaller model");
-  return ways;
+  batch.passes[0].finish(row_multiple);
+  return batch;
 }
 
 }  // namespace
 
-Plan plan_without_data(const Config& config, ModelSpec model, const PlanTarget& target) {
-  model.longest_example = kShortestExample;
-  return dry_run(config, model, target, kShortestExample, {kShortestExample, kShortestExample, 1});
+Plan dry_run(const PlannedJob& job, const Layout& layout, int rank) {
+  const PlanTarget& target = job.target;
+  Backend dry = open_dry_backend(target.traits);
+  Engine engine(dry, Arena::kUnlimited, dry_mesh(job.mesh, rank), job.config, job.model, layout);
+  rehearse_loading(engine.ops(), engine.model().store());
+  engine.step(0, one_full_pass(layout.data.pass_tokens, target.traits.row_multiple), 0);
+
+  const int64_t arena = engine.arena().high_water();
+  const int64_t reserve =
+      target.traits.reserve_bytes + (job.mesh.ranks() > 1 && !target.is_host ? kNcclReserveBytes : 0);
+  return {.layout = layout,
+          .peak = engine.arena().peak(),
+          .arena_bytes = arena,
+          .reserve_bytes = reserve,
+          .limit_bytes =
+              std::min(job.config.memory.limit.value_or(ByteSize{target.memory_bytes}).bytes, target.memory_bytes),
+          .host_bytes = dry.runtime->pinned_bytes() + (target.is_host ? arena + reserve : 0),
+          .host_limit_bytes = target.host_bytes,
+          .trainable_elements = engine.model().store().trainable_elements()};
 }
 
-Plan plan_run(const Config& config, const ModelSpec& model, const PlanTarget& target, const Dataset& dataset,
-              int64_t max_seq_len) {
-  StepSchedule schedule(config, dataset, max_seq_len, 1);
-  const int64_t fullest_step = most_in_a_step(schedule, [&](std::span<const int64_t> examples) {
-    int64_t tokens = 0;
-    for (const int64_t example : examples) tokens += dataset.length(example);
-    return tokens;
-  });
-  // A run with a step limit may never reach the longest example.
-  const int64_t step_tokens = std::max(fullest_step, model.longest_example);
-  const auto plan_with = [&](int64_t tokens_per_pass, int64_t largest_pass) {
-    return dry_run(config, model, target, tokens_per_pass,
-                   {largest_pass, step_tokens, most_passes(step_tokens, tokens_per_pass)});
+Layout leanest_layout(const PlannedJob& job, int64_t tokens_per_pass, const DataExtent& data) {
+  const RecomputeLevels levels(job);
+  const bool keep = job.mesh.shards > 1 && job.config.parallel.keep_gathered == Toggle::always;
+  return levels.apply({.tokens_per_pass = tokens_per_pass, .data = data, .keep_gathered = keep}, levels.count() - 1);
+}
+
+Plan plan_without_data(PlannedJob job) {
+  job.model.longest_example = kShortestExample;
+  return dry_run(job, leanest_layout(job, kShortestExample, {kShortestExample, kShortestExample, 1}));
+}
+
+Plan plan_run(const PlannedJob& job, const Dataset& dataset) {
+  Steps steps(job, dataset);
+  const int64_t wanted = wanted_pass_size(job, steps);
+  const Layout lean = leanest_layout(job, wanted, steps.extent(wanted));
+
+  if (job.mesh.shards > 1 && job.config.parallel.keep_gathered == Toggle::automatic) {
+    Layout generous = RecomputeLevels(job).apply(lean, 0);
+    generous.keep_gathered = true;
+    if (const Plan plan = dry_run(job, generous); plan.fits()) return plan;
+  }
+  const Plan plan = plan_recomputation(job, lean);
+  const int64_t least = job.model.longest_example;
+  if (plan.fits() || job.config.memory.tokens_per_pass || lean.data.pass_tokens <= least) return plan;
+
+  // Memory moves in steps of the row multiple, so the search need be no finer.
+  const int64_t grain = job.target.traits.row_multiple;
+  const auto size_at = [&](int64_t grains) { return std::max(least, grains * grain); };
+  const auto fits = [&](int64_t grains) {
+    return dry_run(job, leanest_layout(job, size_at(grains), steps.bound(size_at(grains)))).fits();
   };
-
-  int64_t size = std::min(step_tokens, config.memory.tokens_per_pass.value_or(config.batch_size * max_seq_len));
-  if (size < model.longest_example) {
-    throw InputError(
-        "memory.tokens_per_pass = {} cannot hold the longest example, of {} tokens. Raise it, or lower "
-        "max_seq_len",
-        size, model.longest_example);
-  }
-  if (!config.memory.tokens_per_pass) {
-    size =
-        largest_fitting(model.longest_example, size, [&](int64_t tokens) { return plan_with(tokens, tokens).fits(); });
-  }
-  return plan_with(size, most_in_a_step(schedule, [&](std::span<const int64_t> examples) {
-                     return std::ranges::max(cut_into_passes(dataset, examples, size), {}, &PassCut::tokens).tokens;
-                   }));
+  const int64_t fewest = least / grain;
+  const int64_t size = size_at(fits(fewest) ? bisect(fewest, ceil_div(lean.data.pass_tokens, grain), fits) : fewest);
+  return plan_recomputation(job, leanest_layout(job, size, steps.extent(size)));
 }
 
-void require_fit(const Plan& plan, const Config& config, const ModelSpec& model, const PlanTarget& target) {
-  if (plan.fits()) return;
-  const bool with_data = plan.data.pass_tokens > kShortestExample;
-  throw InputError("this run needs {} {}, but {} {}.\n  {}, and {} for the program and its libraries.\n  Try {}.",
-                   format_bytes(plan.arena_bytes + plan.reserve_bytes),
-                   with_data ? fmt::format("with passes of {} tokens", plan.data.pass_tokens) : "before any data",
-                   plan.limit_bytes < target.memory_bytes ? "memory.limit is" : target.name + " has",
-                   format_bytes(plan.limit_bytes), describe_memory(plan.peak), format_bytes(plan.reserve_bytes),
-                   fmt::join(ways_to_fit(plan, config, model), ", or "));
-}
+FullestStep fullest_step(const PlannedJob& job, const Layout& layout, const Dataset& dataset) {
+  const int64_t row_multiple = job.target.traits.row_multiple;
+  Backend dry = open_dry_backend(job.target.traits);
+  Engine engine(dry, Arena::kUnlimited, dry_mesh(job.mesh, 0), job.config, job.model, layout);
+  engine.step(0, one_full_pass(layout.data.pass_tokens, row_multiple), 0);  // gathers what is gathered only once
 
-std::string describe_memory(const MemoryUse& use) {
-  std::vector<std::string> parts;
-  for (size_t i = 0; i < kCategoryNames.size(); ++i) {
-    parts.push_back(fmt::format("{} {}", kCategoryNames[i], format_bytes(use.by_category[i])));
-    std::ranges::replace(parts.back(), '_', ' ');
-  }
-  return fmt::format("{}", fmt::join(parts, ", "));
+  const Batch batch = pack_batch(dataset, Steps(job, dataset).fullest(), layout.tokens_per_pass, row_multiple,
+                                 {0, job.mesh.data_ranks()});
+  const WorkCounter counter;
+  engine.step(1, batch, 0);
+  return {batch.tokens, std::ssize(batch.passes), counter.work()};
 }
 
 }  // namespace temper

@@ -2,55 +2,62 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
-
 #include "src/train/final_model.hpp"
-#include "src/train/tied_weights.hpp"
 #include "temper/core/text.hpp"
-#include "temper/formats/hf_model.hpp"
 #include "temper/parallel/world.hpp"
 #include "temper/profiler/profiler.hpp"
 #include "temper/train/examples.hpp"
 #include "temper/train/metrics.hpp"
-#include "temper/train/plan.hpp"
+#include "temper/train/model_choice.hpp"
+#include "temper/train/plan_advice.hpp"
 #include "temper/train/run_folder.hpp"
-#include "temper/train/weights.hpp"
 
 namespace temper {
 namespace {
 
-std::optional<Adapter> open_initial_adapter(const Config& config) {
-  if (config.method == Method::full || config.lora.init_from.empty()) return std::nullopt;
-  return read_adapter(*open_repository(config.lora.init_from, RepositoryKind::model, "lora.init_from"));
+template <class Value>
+Value from_rank_0(Value value, std::string_view what) {
+  static_assert(std::is_trivially_copyable_v<Value>);
+  world::broadcast(std::as_writable_bytes(std::span(&value, 1)), what);
+  return value;
 }
 
-std::optional<AdapterConfig> adapter_config(const Config& config, const std::optional<Adapter>& initial) {
-  if (config.method == Method::full) return std::nullopt;
-  AdapterConfig lora =
-      initial ? initial->config
-              : AdapterConfig{.rank = config.lora.rank, .alpha = config.lora.alpha, .targets = config.lora.targets};
-  if (initial && lora.dropout != config.lora.dropout) {
-    log::info("lora.dropout = {} applies; the adapter was trained with {}", config.lora.dropout, lora.dropout);
-  }
-  lora.dropout = config.lora.dropout;
-  return lora;
+std::string from_rank_0(std::string text, std::string_view what) {
+  text.resize(from_rank_0(text.size(), what));
+  world::broadcast(std::as_writable_bytes(std::span(text)), what);
+  return text;
 }
 
-int64_t longest_example(const Dataset& dataset, const LlamaConfig& model) {
-  int longest = 0;
-  for (int64_t i = 0; i < dataset.size(); ++i) longest = std::max(longest, dataset.length(i));
-  if (longest > model.max_positions) {
-    log::warn("examples have up to {} tokens, but the model was made for {}", longest, model.max_positions);
-  }
-  return longest;
+// For what may download: a machine's other ranks then find it in the cache.
+template <class Open>
+auto fetched_once(std::string_view what, Open open) {
+  std::optional<decltype(open())> result;
+  world::first_one_then_all([&] { result.emplace(open()); }, what);
+  return std::move(*result);
 }
 
-void fill_weights(Engine& engine, WeightSet set, const StoredTensors* stored, int64_t seed) {
-  if (stored != nullptr) {
-    load_weights(engine.ops(), engine.model().store(), set, *stored);
-  } else {
-    initialize_weights(engine.ops(), engine.model().store(), set, seed);
-  }
+std::unique_ptr<Dataset> load_on_every_rank(const Config& config, const BaseModel& base) {
+  const auto load = [&] { return load_examples(config, base); };
+  return may_download_data(config) ? fetched_once("the data set's download", load) : load();
+}
+
+// Ranks may differ in threads or memory. They must cut steps and gather weights alike, so rank 0 chooses for all.
+Plan agreed_plan(const PlannedJob& job, const Dataset& dataset) {
+  const Layout chosen = world::rank() == 0 ? plan_run(job, dataset).layout : Layout();
+  const Layout layout = from_rank_0(chosen, "rank 0's plan");
+  const Plan plan = dry_run(job, layout, world::rank());
+  require_fit(job, plan);
+  return plan;
+}
+
+// Each rank reads the data for itself, and on another machine the same path may hold something else.
+void require_same_data(const Config& config, const Dataset& dataset) {
+  if (world::size() == 1) return;
+  RandomKey digest;
+  for (int64_t i = 0; i < dataset.size(); ++i) digest = digest[dataset.length(i)][dataset.target_count(i)];
+  if (from_rank_0(digest.bits(0), "rank 0's data set") == digest.bits(0)) return;
+  throw InputError("dataset.path = {} gives this rank {} examples that differ from rank 0's", config.dataset.path,
+                   dataset.size());
 }
 
 void announce_device(const Device& device) {
@@ -61,15 +68,20 @@ void announce_device(const Device& device) {
   log::info("device   {}, {}{}", device.backend.name, name_of(device.dtype), paths);
 }
 
-void announce_run(const Config& config, const Engine& engine, const StepSchedule& schedule, const Plan& plan) {
-  const auto& lora = engine.model().spec().lora;
+void announce_run(const PlannedJob& job, const Plan& plan, const StepSchedule& schedule) {
+  const Config& config = job.config;
+  const auto& lora = job.model.lora;
   log::info("method   {}: {} trainable parameters",
-            lora ? fmt::format("LoRA of rank {} on {}", lora->rank, fmt::join(lora->targets, ", ")) : "full",
-            format_count(engine.model().store().trainable_elements()));
-  log::info("steps    {}, of {} examples each, in passes of up to {} tokens", format_count(schedule.steps()),
-            schedule.examples_per_step(), format_count(plan.data.pass_tokens));
-  log::info("memory   {} of {} ({})", format_bytes(plan.arena_bytes), format_bytes(plan.limit_bytes),
-            describe_memory(plan.peak));
+            lora ? fmt::format("{} of rank {} on {}", job.model.nf4 ? "QLoRA" : "LoRA", lora->rank,
+                               fmt::join(lora->targets, ", "))
+                 : "full",
+            format_count(plan.trainable_elements));
+  if (job.mesh.ranks() > 1) log::info("ranks    {}: {}", job.mesh.ranks(), describe_mesh(job.mesh, plan.layout));
+  log::info("steps    {}, of {} {} each, in passes of up to {} tokens", format_count(schedule.steps()),
+            schedule.examples_per_step(), config.dataset.packed ? "packed rows" : "examples",
+            format_count(plan.layout.data.pass_tokens));
+  log::info("memory   {} of {} ({}); recompute: {}", format_bytes(plan.arena_bytes), format_bytes(plan.limit_bytes),
+            describe_memory(plan.peak), describe_recomputation(plan.layout, job.model.llama.layers));
   if (config.max_steps > schedule.steps()) {
     log::warn("epochs = {} ends the run at step {}, before max_steps = {}", config.epochs, schedule.steps(),
               config.max_steps.value_or(0));
@@ -80,18 +92,37 @@ void announce_run(const Config& config, const Engine& engine, const StepSchedule
   }
 }
 
-void run_steps(const Config& config, const Dataset& dataset, StepSchedule& schedule, const Plan& plan, Engine& engine,
-               const fs::path& folder) {
-  Metrics metrics(folder / "metrics.jsonl", config, schedule.steps(), engine);
-  for (int64_t step = 0; step < schedule.steps(); ++step) {
+// A run's steps, as this rank takes them.
+struct Batches {
+  const Dataset& dataset;
+  StepSchedule schedule;
+  int64_t tokens_per_pass;
+  int64_t row_multiple;
+  DataRank own;
+
+  Batch pack(int64_t step) {
+    const Range range("data");
+    return pack_batch(dataset, schedule.examples(step), tokens_per_pass, row_multiple, own);
+  }
+
+  int64_t count_passes() {
+    int64_t passes = 0;
+    for (int64_t step = 0; step < schedule.steps(); ++step) {
+      passes += std::ssize(cut_into_passes(dataset, schedule.examples(step), tokens_per_pass, own.count)) / own.count;
+    }
+    return passes;
+  }
+};
+
+void run_steps(const Config& config, Batches& batches, Engine& engine, const ProfiledRun& run) {
+  Metrics metrics(run.output_dir / "metrics.jsonl", config, run.steps, engine);
+  const Profiler profiler(config, run);
+  for (int64_t step = 0; step < run.steps; ++step) {
     const Range range("step", step);
-    const Batch batch = [&] {
-      const Range data("data");
-      return pack_batch(dataset, schedule.examples(step), plan.tokens_per_pass, engine.ops().traits().row_multiple);
-    }();
-    const double rate = learning_rate(config, step, schedule.steps());
+    const Batch batch = batches.pack(step);
+    const double rate = learning_rate(config, step, run.steps);
     engine.step(step, batch, rate);
-    metrics.record(step, schedule.epoch_of(step), batch, rate);
+    metrics.record(step, batches.schedule.epoch_of(step), batch, rate);
   }
   metrics.finish();
 }
@@ -102,56 +133,66 @@ void run_steps(const Config& config, const Dataset& dataset, StepSchedule& sched
 void train(const Config& config, const std::string& name) {
   accept_profile_requests();
   world::join(config);
-  if (RunFolder::holds_finished(config)) {
+  const MeshShape shape = mesh_shape(config, world::size());
+  if (from_rank_0(world::rank() == 0 && RunFolder::holds_finished(config), "rank 0 to look at output_dir")) {
     log::info("{} already holds this job, finished. Set overwrite=true to run it again", config.output_dir);
     return;
   }
-  const BaseModel base = open_base_model(config);
+  const BaseModel base = fetched_once("the model's config.json", [&] { return open_base_model(config); });
   log::info("model    {}: {} parameters",
             base.files ? base.files->name() : config.model.preset + " with random weights",
             format_count(base.config.parameter_count()));
-  const std::optional<Adapter> adapter = open_initial_adapter(config);
+  const std::optional<Adapter> adapter =
+      fetched_once("the initial adapter", [&] { return open_initial_adapter(config); });
   Device device = open_device(config);
   announce_device(device);
 
-  ModelSpec spec{base.config, device.dtype, adapter_config(config, adapter)};
-  const PlanTarget target{device.backend.name, device.backend.traits, device.backend.memory_bytes};
-  require_fit(plan_without_data(config, spec, target), config, spec, target);
+  const Backend& backend = device.backend;
+  PlannedJob job{config,
+                 choose_model(config, base.config, device.dtype, adapter),
+                 shape,
+                 {backend.name, backend.traits, backend.memory_bytes, host_memory_bytes() / world::local_size(),
+                  backend.cuda_device < 0}};
+  check_tensor_degree(job.model, shape.tensor);
+  require_fit(job, plan_without_data(job));
 
-  const std::unique_ptr<Dataset> dataset = load_examples(config, base);
-  spec.longest_example = longest_example(*dataset, base.config);
-  const auto fitting_plan = [&] {
-    const Plan plan = plan_run(config, spec, target, *dataset, sequence_limit(config, base.config));
-    require_fit(plan, config, spec, target);
-    return plan;
-  };
-  Plan plan = fitting_plan();
+  const FinalModel result = fetched_once("the tokenizer's download", [&] { return FinalModel(base); });
+  const std::unique_ptr<Dataset> dataset = load_on_every_rank(config, base);
+  require_same_data(config, *dataset);
+  job.model.longest_example = longest_example(*dataset, base.config);
+  Plan plan = agreed_plan(job, *dataset);
 
-  const FinalModel result(base);
-  std::optional<StoredTensors> weights;
-  if (base.files) weights = open_model_weights(*base.files);
-  if (weights && spec.llama.tied_embeddings && !merge_tied_weights(*weights)) {
-    log::warn("config.json ties the embedding and the head, but the stored matrices differ, so they stay separate");
-    spec.llama.tied_embeddings = false;
-    plan = fitting_plan();
+  const Mesh mesh = connect_mesh(shape, device.backend);
+  std::optional<StoredWeights> weights;
+  if (base.files) {
+    bool changed = false;
+    weights = fetched_once("the weights' download", [&] { return open_base_weights(*base.files, job.model, changed); });
+    if (changed) plan = agreed_plan(job, *dataset);
+    if (world::rank() == 0) warn_of_untrained_tokens(config, base, *dataset, weights->floats);
   }
-  if (weights) warn_of_untrained_tokens(config, base, *dataset, *weights);
-  Engine engine(device.backend, plan.arena_bytes, config, spec, plan.data);
-  fill_weights(engine, WeightSet::adapters, adapter ? &adapter->tensors : nullptr, config.seed);
-  fill_weights(engine, WeightSet::base, weights ? &*weights : nullptr, config.seed);
+  Engine engine(device.backend, plan.arena_bytes, mesh, config, job.model, plan.layout);
+  const std::optional<StoredWeights> initial = adapter ? std::optional(StoredWeights{adapter->tensors}) : std::nullopt;
+  load_weights(engine.ops(), engine.model().store(), WeightSet::adapters, initial ? &*initial : nullptr, config.seed);
+  load_weights(engine.ops(), engine.model().store(), WeightSet::base, weights ? &*weights : nullptr, config.seed);
+  engine.model().fill_rope_table();
+  world::barrier("every rank to load its weights");
 
-  StepSchedule schedule(config, *dataset, sequence_limit(config, base.config), 1);
-  announce_run(config, engine, schedule, plan);
-  const RunFolder folder(config, name);
-  log::info("output   {}", folder.path().string());
-  FinalModel::check_room(folder.path(), engine);
+  Batches batches{*dataset,
+                  StepSchedule(config, *dataset, sequence_limit(config, base.config), shape.data_ranks()),
+                  plan.layout.tokens_per_pass,
+                  backend.traits.row_multiple,
+                  {mesh.data_rank(), shape.data_ranks()}};
+  announce_run(job, plan, batches.schedule);
+  std::optional<RunFolder> folder;
+  if (world::rank() == 0) FinalModel::check_room(folder.emplace(config, name).path(), engine);
+  const fs::path output_dir =
+      from_rank_0(folder ? folder->path().string() : std::string(), "rank 0 to take output_dir");
+  log::info("output   {}", output_dir.string());
 
-  {
-    const Profiler profiler(config, {name, folder.path(), device.backend, engine.arena(), device.dtype,
-                                     schedule.steps(), schedule.steps() * plan.data.step_passes});
-    run_steps(config, *dataset, schedule, plan, engine, folder.path());
-  }
-  log::info("saved    {}", folder.publish([&](const fs::path& to) { result.write(to, engine); }).string());
+  run_steps(config, batches, engine,
+            {name, output_dir, device.backend, engine.arena(), device.dtype, batches.schedule.steps(),
+             batches.count_passes(), world::rank(), world::size()});
+  result.save(folder ? &*folder : nullptr, engine);
 }
 
 }  // namespace temper

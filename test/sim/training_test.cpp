@@ -1,6 +1,7 @@
-#include <cmath>
-
-#include "test/support/tiny_run.hpp"
+#include "temper/cuda/backend.hpp"
+#include "test/support/memory_modes.hpp"
+#include "test/support/meshes.hpp"
+#include "test/support/ranks.hpp"
 
 namespace temper::testing {
 namespace {
@@ -8,18 +9,6 @@ namespace {
 // Two steps of 109 and 69 tokens in uneven rows, with GQA; the first takes two passes. With this eps an update is in
 // proportion to its gradient. With the usual one, the rounding of a gradient near zero would decide a whole step.
 const Words kSimulatedJob{"memory.tokens_per_pass=70", "optimizer.lr=0.5", "optimizer.eps=1"};
-
-double worst_metric_error(const RunResult& got, const RunResult& want) {
-  double worst = 0;
-  for (const char* key : {"loss", "grad_norm"}) {
-    for (int step = 0; step < 2; ++step) {
-      const double error = std::abs(got.metric(key).at(step) / want.metric(key).at(step) - 1);
-      REQUIRE(std::isfinite(error));
-      worst = std::max(worst, error);
-    }
-  }
-  return worst;
-}
 
 }  // namespace
 
@@ -38,7 +27,9 @@ TEST_CASE("training: whole runs in the simulator match the CPU's") {
                {all_targets, {}, "cuda.attention=cudnn", true, false},
                {some_targets, {"lora.dropout=0.1"}, "cuda.attention=portable", true, true},
                {no_adapter, {"method=full", "optimizer.state_dtype=bf16"}, "cuda.attention=cudnn", true, true},
-               {no_adapter, {"method=full"}, "cuda.attention=portable", true, false}};
+               {no_adapter, {"method=full"}, "cuda.attention=portable", true, false},
+               {all_targets, {"method=qlora", "lora.dropout=0.1"}, "cuda.matmul=cublaslt", false, false},
+               {all_targets, {"method=qlora", "optimizer.gradient_dtype=bf16"}, "cuda.attention=cudnn", true, true}};
   for (const auto& row : cases) {
     INFO("case ", &row - cases, ", ", row.path);
     TinyRun tiny(row.tied);
@@ -70,6 +61,45 @@ TEST_CASE("training: the host running ahead, in the plain arena, changes no bit"
   const ScopedEnvironment plain("TEMPER_ISOLATE_TENSORS", "0");
   const ScopedEnvironment order("TEMPER_SIM_ORDER", "reverse");
   CHECK(tiny.train(job + Words{"log_every_n_steps=100"}, "./train-sim").weights() == waiting);
+}
+
+TEST_CASE("training: each tensor's gradient has the same bits however activations are kept") {
+  Backend gpu = open_cuda_backend({.deterministic = true});
+  check_gradients_in_every_memory_mode(gpu, DType::bf16);
+}
+
+TEST_CASE("training: moments that live on the host change no bit") {
+  TinyRun tiny;
+  const ScopedEnvironment plain("TEMPER_ISOLATE_TENSORS", "0");  // where the slots reuse the activations' memory
+  const Words job{"device=cuda",    "deterministic=true",   "method=full", "optimizer.state_dtype=int8",
+                  "max_seq_len=30", "log_every_n_steps=100"};
+  CHECK(tiny.train(job + Words{"memory.offload_optimizer=true"}, "./train-sim").weights() ==
+        tiny.train(job, "./train-sim").weights());
+}
+
+TEST_CASE("training: two simulated GPUs give one CPU's result on every mesh" * skip_without_mpirun()) {
+  LlamaConfig model{.layers = 3,
+                    .hidden = 22,
+                    .intermediate = 43,
+                    .heads = {2, 2, 8},
+                    .vocabulary = 101,
+                    .max_positions = 128,
+                    .tied_embeddings = true,
+                    .family = Family::qwen3,
+                    .qkv_bias = true,
+                    .output_bias = true,
+                    .head_norms = true};
+  const std::vector<MeshCase> meshes{{2, {"device=cuda", "parallel.strategy=ddp"}},
+                                     {2, {"device=cuda", "parallel.keep_gathered=always"}},
+                                     {2,
+                                      {"device=cuda", "parallel.keep_gathered=never", "memory.recompute=selective",
+                                       "memory.offload_activations=true"}},
+                                     {2, {"device=cuda", "parallel.tensor=2"}}};
+  check_meshes(model, {"method=full"}, meshes, "./train-sim");
+  check_meshes(model, {"method=lora", "lora.dropout=0.1"}, meshes, "./train-sim");
+  model = {
+      .layers = 2, .hidden = 22, .intermediate = 128, .heads = {2, 2, 64}, .vocabulary = 101, .max_positions = 128};
+  check_meshes(model, {"method=qlora"}, meshes, "./train-sim");
 }
 
 }  // namespace temper::testing

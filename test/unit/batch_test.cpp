@@ -66,6 +66,19 @@ TEST_CASE("batch: examples that fill two passes only if reordered take two") {
   CHECK(cut_into_passes(CountingDataset({3, 4, 6, 7}), Indices{0, 1, 2, 3}, 10).size() == 2);
 }
 
+TEST_CASE("batch: ranks get as many passes each, evenly filled, and the first gets the largest") {
+  const CountingDataset dataset({9, 8, 3, 3, 5});
+  const auto cuts = cut_into_passes(dataset, Indices{0, 1, 2, 3, 4}, 100, 2);
+  REQUIRE(cuts.size() == 2);
+  CHECK(cuts[0].tokens == 15);
+  CHECK(cuts[1].tokens == 13);
+
+  const Batch idle = pack_batch(dataset, Indices{0}, 100, 1, {1, 2});
+  REQUIRE(idle.passes.size() == 1);
+  CHECK(idle.passes[0].targets.empty());
+  CHECK(idle.target_count == 7);
+}
+
 TEST_CASE("batch: a cut holds each example once, within its limits") {
   for (int trial = 0; trial < 200; ++trial) {
     const RandomKey key(trial, RandomUse::tests);

@@ -12,7 +12,7 @@ namespace {
 const std::vector<std::string> kEveryProjection{"q_proj",    "k_proj",  "v_proj",   "o_proj",
                                                 "gate_proj", "up_proj", "down_proj"};
 
-ModelSpec small_spec(std::optional<AdapterConfig> lora, bool tied = false) {
+ModelSpec small_spec(std::optional<AdapterConfig> lora, bool tied = false, bool family_options = false) {
   LlamaConfig llama{.layers = 2,
                     .hidden = 20,
                     .intermediate = 28,
@@ -20,6 +20,10 @@ ModelSpec small_spec(std::optional<AdapterConfig> lora, bool tied = false) {
                     .vocabulary = 37,
                     .max_positions = 64,
                     .tied_embeddings = tied};
+  if (family_options) {
+    llama.qkv_bias = llama.output_bias = llama.mlp_bias = llama.head_norms = true;
+    llama.windows = {7, 0};
+  }
   return {llama, DType::f32, std::move(lora), 64};
 }
 
@@ -50,8 +54,9 @@ struct SmallModel {
       : backend(cpu_with_small_chunks(row_multiple)),
         arena(*backend.runtime, 256 * kMiB, false),
         ops(backend, arena),
-        model(ops, spec),
+        model(ops, spec, Mesh(), {}, {}),
         feed(ops, 256, 5) {
+    model.fill_rope_table();
     uint64_t index = 0;
     for (const Parameter& parameter : model.store().parameters()) {
       const bool norm = parameter.spec.kind == ParameterKind::norm;
@@ -66,9 +71,7 @@ struct SmallModel {
 
   // The summed loss. Leaves its gradient in the parameters.
   double loss(const Cut& cut, uint64_t step = 0) {
-    for (const ParameterGroup& group : model.store().groups()) {
-      if (group.gradient) ops.fill(group.gradient, 0);
-    }
+    for (const ParameterGroup* group : model.store().trainable_groups()) ops.fill(group->gradient, 0);
     Batch batch;
     for (const std::vector<int>& places : cut) {
       PackedPass& pass = batch.passes.emplace_back();
@@ -78,7 +81,7 @@ struct SmallModel {
     const Buffer sum = temporary(ops, "loss", DType::f32, {1, 1});
     ops.fill(sum, 0);
     for (const Pass& pass : feed.send(batch, RandomKey(0, RandomUse::dropout)[step])) {
-      model.accumulate_gradients(pass, sum, 1);
+      model.accumulate_gradients(pass, sum, 1, /*last_of_step=*/false);
     }
     return floats(sum)[0];
   }
@@ -124,6 +127,7 @@ TEST_CASE("model: each tensor's gradient matches finite differences") {
     ModelSpec spec;
   } cases[] = {{"every weight", small_spec({})},
                {"a tied matrix gets the embedding's gradient and the head's", small_spec({}, true)},
+               {"biases, head norms and a window", small_spec({}, false, true)},
                {"adapters everywhere", small_spec(AdapterConfig{3, 5, 0, false, kEveryProjection})},
                {"a stacked matrix with a part left out",
                 small_spec(AdapterConfig{2, 4, 0, true, {"q_proj", "v_proj", "up_proj"}})},
@@ -137,8 +141,9 @@ TEST_CASE("model: each tensor's gradient matches finite differences") {
       for (const ParameterPart& part : parameter.spec.parts) {
         if (!parameter.gradient) continue;
         CAPTURE(part.name);
+        const int64_t count = part.region.elements();
         small.loss(kOnePass);
-        const std::span<float> computed = SmallModel::floats(parameter.gradient.slice_rows(first, part.rows));
+        const std::span<float> computed = SmallModel::floats(parameter.gradient).subspan(first, count);
         const std::vector<float> gradient(computed.begin(), computed.end());
         const double norm = std::sqrt(dot(gradient, gradient));
         REQUIRE(norm > 0);
@@ -148,10 +153,9 @@ TEST_CASE("model: each tensor's gradient matches finite differences") {
           const double random = RandomKey(first, RandomUse::tests).uniform(i) * std::sqrt(3.0 / gradient.size());
           direction[i] = static_cast<float>(gradient[i] / norm + random);
         }
-        const double slope =
-            numeric_slope(small, SmallModel::floats(parameter.value.slice_rows(first, part.rows)), direction);
+        const double slope = numeric_slope(small, SmallModel::floats(parameter.value).subspan(first, count), direction);
         CHECK(std::abs(slope - dot(gradient, direction)) < 2e-3 * norm);
-        first += part.rows;
+        first += count;
       }
     }
   }
@@ -163,9 +167,9 @@ TEST_CASE("model: the gradient does not depend on the cut or on filler rows, eve
     SmallModel split(spec, 64);
     // The pass of example 2 alone has no target at all.
     CHECK(split.loss({{4, 0}, {2}, {3, 1}}) == doctest::Approx(whole.loss(kOnePass)).epsilon(1e-6));
-    for (size_t i = 0; i < whole.model.store().groups().size(); ++i) {
-      const std::span<float> want = SmallModel::floats(whole.model.store().groups()[i].gradient);
-      const std::span<float> got = SmallModel::floats(split.model.store().groups()[i].gradient);
+    for (size_t i = 0; i < whole.model.store().trainable_groups().size(); ++i) {
+      const std::span<float> want = SmallModel::floats(whole.model.store().trainable_groups()[i]->gradient);
+      const std::span<float> got = SmallModel::floats(split.model.store().trainable_groups()[i]->gradient);
       for (size_t j = 0; j < got.size(); ++j) got[j] -= want[j];
       CHECK(dot(got, got) <= 1e-10 * dot(want, want));
     }

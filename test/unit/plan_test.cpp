@@ -1,76 +1,182 @@
 #include "temper/train/plan.hpp"
 
+#include <sstream>
+
 #include "temper/cuda/backend.hpp"
-#include "temper/train/job.hpp"
-#include "test/support/support.hpp"
+#include "temper/train/model_choice.hpp"
+#include "temper/train/plan_advice.hpp"
+#include "test/support/tiny_run.hpp"
 
 namespace temper {
 namespace {
 
-// What the driver reports for an "80 GB" H100 is 79.1 GiB.
-const PlanTarget kH100{"an H100", cuda_traits(), 79 * kGiB};
+using testing::Words;
+using testing::operator+;
 
 struct PlannedRecipe {
-  Config config;
-  ModelSpec model;
+  PlannedJob job;
+  std::unique_ptr<Dataset> data;
   Plan plan;
+
+  int64_t bytes(Category category) const { return plan.peak.by_category[static_cast<size_t>(category)]; }
+  Work work() const { return fullest_step(job, plan.layout, *data).work; }
 };
 
-// A shipped recipe, with rows as long as it allows.
-PlannedRecipe plan_recipe(const std::string& recipe, const std::string& preset, std::vector<std::string> overrides) {
-  overrides.insert(overrides.end(), {"model.preset=" + preset, "dataset.format=synthetic"});
-  const Config config = load_config("configs/" + recipe, overrides);
+// A shipped recipe on H100s, with rows as long as it allows. The driver reports 79.1 GiB of their "80 GB".
+PlannedRecipe plan_recipe(const std::string& recipe, const std::string& preset, const Words& overrides, int ranks = 1) {
+  const Config config =
+      load_config("configs/" + recipe + ".toml",
+                  overrides + Words{"model.preset=" + preset, "dataset.format=synthetic", "max_steps=1"});
   const LlamaConfig llama = llama_preset(preset);
-  const int64_t length = sequence_limit(config, llama);
-  ModelSpec model{llama, DType::bf16, {}, length};
-  if (config.method == Method::lora) {
-    model.lora = {config.lora.rank, config.lora.alpha, config.lora.dropout, false, config.lora.targets};
-  }
-  const auto data = load_dataset({config.dataset, length, llama.vocabulary}).examples;
-  return {config, model, plan_run(config, model, kH100, *data, length)};
+  PlannedRecipe planned{{config,
+                         choose_model(config, llama, DType::bf16, {}),
+                         mesh_shape(config, ranks),
+                         {"an H100", cuda_traits(), 79 * kGiB}}};
+  planned.job.model.longest_example = sequence_limit(config, llama);
+  planned.data = load_dataset({config.dataset, planned.job.model.longest_example, llama.vocabulary}).examples;
+  planned.plan = plan_run(planned.job, *planned.data);
+  return planned;
 }
+
+double gibibytes(int64_t bytes) { return static_cast<double>(bytes) / kGiB; }
 
 }  // namespace
 
-TEST_CASE("plan: every shipped recipe fits one 80 GB GPU, even if all rows are full") {
-  for (const auto& [recipe, preset] :
-       std::vector<std::pair<std::string, std::string>>{{"llama2_7b_lora.toml", "llama2-7b"},
-                                                        {"llama2_7b_full.toml", "llama2-7b"},
-                                                        {"llama3_1_8b_lora.toml", "llama3.1-8b"},
-                                                        {"llama3_2_1b_lora.toml", "llama3.2-1b"},
-                                                        {"llama3_2_1b_full.toml", "llama3.2-1b"}}) {
-    const Plan plan = plan_recipe(recipe, preset, {}).plan;
-    const std::string sizes = recipe + ": " + describe_memory(plan.peak);
+TEST_CASE("plan: every shipped recipe fits its 80 GB GPUs, even if all rows are full") {
+  const struct {
+    std::string recipe;
+    std::string preset;
+    int ranks;
+  } cases[] = {{"llama2_7b_lora", "llama2-7b", 1},          {"llama2_7b_full", "llama2-7b", 1},
+               {"llama3_1_8b_lora", "llama3.1-8b", 1},      {"llama3_2_1b_lora", "llama3.2-1b", 1},
+               {"llama3_2_1b_full", "llama3.2-1b", 1},      {"llama3_1_70b_qlora", "llama3.1-70b", 1},
+               {"llama3_1_405b_full", "llama3.1-405b", 256}};
+  for (const auto& row : cases) {
+    const Plan plan = plan_recipe(row.recipe, row.preset, {}, row.ranks).plan;
+    const std::string sizes = row.recipe + ": " + describe_memory(plan.peak);
     CHECK_MESSAGE(plan.fits(), sizes);
   }
 }
 
-TEST_CASE("plan: full Llama 2 7B takes 2 bytes a weight, 4 a gradient and 4 for bf16 moments") {
+TEST_CASE("plan: QLoRA is within torchtune's published peaks") {
+  const Words lean{"max_seq_len=2048", "memory.recompute=full", "memory.offload_activations=true"};
+  CHECK(gibibytes(plan_recipe("llama2_7b_qlora", "llama2-7b", lean + Words{"batch_size=1"}).plan.arena_bytes) <= 5.2);
+  CHECK(gibibytes(plan_recipe("llama3_1_8b_qlora", "llama3.1-8b", lean).plan.arena_bytes) <= 7.4);
+  const Plan largest = plan_recipe("llama3_1_405b_qlora", "llama3.1-405b", {}, 8).plan;
+  CHECK(largest.layout.data.pass_tokens == 4096);
+  CHECK(gibibytes(largest.arena_bytes) <= 41.7);
+}
+
+TEST_CASE("plan: each type of weight, gradient and moment takes its bytes") {
   constexpr int64_t kParameters = 6'738'415'616;
-  const auto bytes = plan_recipe("llama2_7b_full.toml", "llama2-7b", {}).plan.peak.by_category;
-  CHECK(bytes[static_cast<size_t>(Category::parameters)] == 2 * kParameters + kMiB);  // and RoPE's table
-  CHECK(bytes[static_cast<size_t>(Category::gradients)] == 4 * kParameters);
-  CHECK(bytes[static_cast<size_t>(Category::optimizer_state)] == 4 * kParameters);
+  const PlannedRecipe usual = plan_recipe("llama2_7b_full", "llama2-7b", {});
+  CHECK(usual.bytes(Category::parameters) == 2 * kParameters + kMiB);  // and RoPE's table
+  CHECK(usual.bytes(Category::gradients) == 4 * kParameters);
+  CHECK(usual.bytes(Category::optimizer_state) == 4 * kParameters);
+
+  constexpr int64_t kNorms = 65 * 4096;
+  const PlannedRecipe small =
+      plan_recipe("llama2_7b_full", "llama2-7b", {"optimizer.state_dtype=int8", "optimizer.gradient_dtype=bf16"});
+  CHECK(small.bytes(Category::gradients) == 2 * kParameters + 2 * kNorms);
+  CHECK(small.bytes(Category::optimizer_state) == 2 * kParameters + kParameters / 32);
+
+  const PlannedRecipe offloaded = plan_recipe("llama2_7b_full", "llama2-7b", {"memory.offload_optimizer=true"});
+  CHECK(offloaded.bytes(Category::optimizer_state) == 0);
+  CHECK(offloaded.plan.host_bytes / kMiB == 4 * kParameters / kMiB);
 }
 
-TEST_CASE("plan: passes shrink to fit the limit, unless their size was set") {
-  CHECK(plan_recipe("llama2_7b_lora.toml", "llama2-7b", {}).plan.data.pass_tokens == 8192);
-  const Plan shrunk = plan_recipe("llama2_7b_lora.toml", "llama2-7b", {"memory.limit=40GiB"}).plan;
+TEST_CASE("plan: as the limit falls, layers recompute one by one, and only then do passes shrink") {
+  const auto within = [](const std::string& limit) {
+    return plan_recipe("llama2_7b_lora", "llama2-7b", {"memory.limit=" + limit});
+  };
+  const Layout ample = within("79GiB").plan.layout;
+  CHECK(ample.selective_layers + ample.full_layers == 0);
+
+  for (const char* limit : {"44GiB", "30GiB"}) {
+    CAPTURE(limit);
+    const PlannedRecipe run = within(limit);
+    Layout less = run.plan.layout;
+    CHECK(run.plan.fits());
+    CHECK(less.data.pass_tokens == 8192);
+    CHECK((less.full_layers > 0) == (limit == std::string("30GiB")));
+    less.selective_layers += less.full_layers > 0 ? 1 : -1;
+    less.full_layers -= less.full_layers > 0 ? 1 : 0;
+    CHECK(!dry_run(run.job, less).fits());
+  }
+
+  const Plan shrunk = within("17GiB").plan;
   CHECK(shrunk.fits());
-  CHECK(shrunk.data.pass_tokens == 4096);
-
-  const PlannedRecipe fixed =
-      plan_recipe("llama2_7b_lora.toml", "llama2-7b", {"memory.limit=40GiB", "memory.tokens_per_pass=8192"});
-  testing::check_input_error(
-      [&] { require_fit(fixed.plan, fixed.config, fixed.model, kH100); },
-      {"passes of 8192 tokens", "memory.limit is 40.0 GiB", "parameters 12.6 GiB", "a smaller memory.tokens_per_pass"});
+  CHECK(shrunk.layout.data.pass_tokens == 4096);
 }
 
-TEST_CASE("plan: full Llama 2 7B with fp32 moments is refused, with the setting that helps") {
-  const PlannedRecipe run = plan_recipe("llama2_7b_full.toml", "llama2-7b", {"optimizer.state_dtype=fp32"});
+TEST_CASE("plan: a run that does not fit is refused with its sizes, and each way that it is given does fit") {
+  const Words fixed{"memory.limit=40GiB", "memory.tokens_per_pass=8192", "memory.recompute=none"};
+  const PlannedRecipe run = plan_recipe("llama2_7b_lora", "llama2-7b", fixed);
+  testing::check_input_error([&] { require_fit(run.job, run.plan); },
+                             {"passes of 8192 tokens", "memory.limit is 40.0 GiB", "parameters 12.6 GiB",
+                              "memory.recompute=auto", "memory.tokens_per_pass=none"});
+
+  for (const char* limit : {"memory.limit=60GiB", "memory.limit=20GiB", "memory.limit=7GiB"}) {
+    const PlannedRecipe full = plan_recipe("llama2_7b_full", "llama2-7b", {limit});
+    const std::vector<std::string> ways = ways_to_fit(full.job, full.plan);
+    CHECK(!ways.empty());
+    for (const std::string& way : ways) {
+      Words overrides{limit};
+      std::istringstream settings(way);
+      for (std::string setting; settings >> setting;) overrides.push_back(setting);
+      CHECK_MESSAGE(plan_recipe("llama2_7b_full", "llama2-7b", overrides).plan.fits(), way);
+    }
+  }
+  const PlannedRecipe hopeless = plan_recipe("llama2_7b_full", "llama2-7b", {"memory.limit=2GiB"});
+  testing::check_input_error([&] { require_fit(hopeless.job, hopeless.plan); }, {"No setting makes it fit"});
+}
+
+TEST_CASE("plan: full Llama 2 7B with fp32 moments is refused before the data is read") {
+  PlannedJob job = plan_recipe("llama2_7b_full", "llama2-7b", {"optimizer.state_dtype=fp32"}).job;
+  job.model.longest_example = 0;
   testing::check_input_error(
-      [&] { require_fit(plan_without_data(run.config, run.model, kH100), run.config, run.model, kH100); },
+      [&] { require_fit(job, plan_without_data(job)); },
       {"before any data", "an H100 has 79.0 GiB", "optimizer state 50.2 GiB", "optimizer.state_dtype=bf16"});
+}
+
+TEST_CASE("plan: with FSDP a rank holds its share and two blocks in flight") {
+  constexpr int64_t kBlock = 202'383'360;  // parameters
+  const PlannedRecipe one = plan_recipe("llama2_7b_full", "llama2-7b", {});
+  const PlannedRecipe eight = plan_recipe("llama2_7b_full", "llama2-7b", {"parallel.keep_gathered=never"}, 8);
+  for (const Category category : {Category::parameters, Category::gradients, Category::optimizer_state}) {
+    CHECK(gibibytes(eight.bytes(category)) == doctest::Approx(gibibytes(one.bytes(category)) / 8).epsilon(1e-3));
+  }
+  CHECK(eight.bytes(Category::communication) == 2 * kBlock * (2 + 4));
+}
+
+TEST_CASE("plan: NF4 is gathered packed, twice a pass, or if it can be kept only once") {
+  const Words job{"gradient_accumulation_steps=1", "max_seq_len=512"};
+  const PlannedRecipe streamed =
+      plan_recipe("llama2_7b_qlora", "llama2-7b", job + Words{"parallel.keep_gathered=never"}, 2);
+  constexpr double kBlockBytes = 202'375'168 * 4.127 / 8;
+  constexpr double kTableBytes = 2 * 32000 * 4096;
+  constexpr double kAdapters = 17'891'328;
+  // The last block is still there when backward starts. Of what two ranks exchange, each sends half.
+  const double frozen = (63 * kBlockBytes + 2 * kTableBytes) / 2;
+  CHECK(streamed.work().weight_bytes == doctest::Approx(frozen + kAdapters * (2 + 2 + 4) / 2).epsilon(2e-3));
+
+  const PlannedRecipe kept = plan_recipe("llama2_7b_qlora", "llama2-7b", job, 2);
+  CHECK(kept.plan.layout.keep_gathered);
+  CHECK(kept.work().weight_bytes == doctest::Approx(kAdapters * (2 + 4) / 2).epsilon(2e-3));
+}
+
+TEST_CASE("plan: DDP reduces once a step, however many passes it has") {
+  const PlannedRecipe run = plan_recipe("llama2_7b_lora", "llama2-7b", {"parallel.strategy=ddp"}, 2);
+  CHECK(fullest_step(run.job, run.plan.layout, *run.data).passes == 8);
+  CHECK(run.work().weight_bytes == 4.0 * run.plan.trainable_elements);
+}
+
+TEST_CASE("plan: a tensor degree that cannot be had is refused with those that can") {
+  const ModelSpec qlora = plan_recipe("llama2_7b_qlora", "llama2-7b", {}).job.model;
+  testing::check_input_error([&] { check_tensor_degree(qlora, 8); },
+                             {"parallel.tensor = 8", "NF4 block", "1376", ": 1, 2, 4"});
+  testing::check_input_error([&] { check_tensor_degree({llama_preset("llama3.1-8b")}, 3); },
+                             {"8 key heads", ": 1, 2, 4, 8"});
 }
 
 }  // namespace temper

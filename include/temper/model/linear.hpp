@@ -4,34 +4,42 @@
 #include <string_view>
 #include <vector>
 
-#include "temper/model/model_spec.hpp"
+#include "temper/model/base_weight.hpp"
 #include "temper/model/pass.hpp"
-#include "temper/parallel/parameter_store.hpp"
 
 namespace temper {
 
 // One or more projections of the same input, stacked into one matrix W. With LoRA, each targeted projection i adds
 // scale · dropout(x) · Aᵢᵀ · Bᵢᵀ to its columns of the output.
+//
+// Under tensor parallelism a rank has some of the outputs, and backward sums dL/dx over the group; or it has some of
+// the inputs, and forward sums y. An adapter is cut where W is, so it needs no collective of its own.
 class Linear {
  public:
   struct Projection {
     std::string_view name;  // "q_proj"
-    int64_t width;
+    Cut width;
+  };
+
+  struct Layout {
+    Cut in;
+    std::vector<Projection> projections;
+    bool bias = false;
   };
 
   // What backward needs from forward. The op before this layer writes `x`.
   struct Input {
-    Buffer x;  // [N, in]
-    Buffer u;  // [N, adapters · rank]: dropout(x) · Aᵢᵀ, side by side
+    Tensor x;  // [N, in]
+    Tensor u;  // [N, u_width()]: dropout(x) · Aᵢᵀ, side by side
   };
 
   // `name` is a literal, for ranges. `scope` is the module that holds the projections: "model.layers.0.mlp".
-  Linear(ParameterStore& store, const ModelSpec& spec, std::string_view name, const std::string& scope, int64_t in,
-         const std::vector<Projection>& projections);
+  Linear(ParameterStore& store, const ModelSpec& spec, std::string_view name, const std::string& scope,
+         const Layout& layout);
 
-  Input allocate_input(Ops& ops, int64_t rows) const;
+  int64_t u_width() const { return a_ != nullptr ? a_->spec.shape().rows : 0; }
 
-  // y = x · Wᵀ plus the adapters' terms. Overwrites y and input.u.
+  // Overwrites input.u and, if it is given, y = x · Wᵀ + bias + the adapters' terms.
   void forward(Ops& ops, const Pass& pass, Tensor y, const Input& input) const;
 
   // Adds to the gradients of whatever trains here. Returns dL/dx, or nothing if no earlier weight trains.
@@ -46,15 +54,17 @@ class Linear {
     uint64_t dropout_site = 0;     // tells its mask from every other adapter's
   };
 
-  void declare_adapters(ParameterStore& store, const AdapterConfig& lora, const std::string& scope,
-                        const std::vector<Projection>& projections);
+  void declare_adapters(ParameterStore& store, const ModelSpec& spec, const std::string& scope, const Layout& layout);
   void project_down(Ops& ops, const Pass& pass, const Input& input) const;
   void project_down_backward(Ops& ops, const Pass& pass, Tensor dx, ConstTensor du, ConstTensor x) const;
   DropoutMask mask(const Pass& pass, const Output& output) const;
 
   std::string_view name_;
+  const Communicator& tensor_group_;
+  Cut in_;
   bool input_needs_gradient_;
-  const Parameter& weight_;
+  BaseWeight weight_;
+  const Parameter* bias_ = nullptr;
   std::vector<Output> outputs_;
   const Parameter* a_ = nullptr;  // every Aᵢ, stacked; none without adapters
   int64_t rank_ = 0;

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "temper/model/block.hpp"
+#include "temper/model/saved_activations.hpp"
 
 namespace temper {
 
@@ -12,27 +12,42 @@ inline constexpr const char* kHeadTensor = "lm_head.weight";
 // The whole model. It never asks which device it is on.
 class Llama {
  public:
-  // Declares and allocates the parameters, as zeros.
-  Llama(Ops& ops, ModelSpec spec);
+  // Declares and allocates the parameters, which are then to be loaded.
+  Llama(Ops& ops, ModelSpec spec, const Mesh& mesh, const StoreOptions& weights, const ActivationPolicy& activations);
 
   const ModelSpec& spec() const { return spec_; }
   const ParameterStore& store() const { return store_; }
 
-  // Forward and backward. With L the sum of the pass's token losses:
+  // The rest of loading, which a dry run has no need to wait for.
+  void fill_rope_table() const;
+
+  // Forward and backward. With L the sum of the pass's token losses, and summed over the tensor group:
   // loss_sum ([1] fp32) += L, and each trainable parameter's gradient += gradient_scale · dL/dparameter.
-  void accumulate_gradients(const Pass& pass, Tensor loss_sum, float gradient_scale) const;
+  void accumulate_gradients(const Pass& pass, Tensor loss_sum, float gradient_scale, bool last_of_step);
 
  private:
-  void head(const Pass& pass, Tensor loss_sum, Tensor dres, Tensor x, ConstTensor skip, float gradient_scale) const;
+  // A residual stream whose last sum is yet to be made.
+  struct Residual {
+    Tensor branch;
+    ConstTensor skip;
+  };
+
+  std::vector<Visit> tour() const;
+  Residual forward(const Pass& pass, Tensor carry);
+  void head(const Pass& pass, Tensor loss_sum, Tensor dres, const Residual& x, float gradient_scale);
+  void backward(const Pass& pass, Tensor dres, Tensor carry);
 
   Ops& ops_;
   ModelSpec spec_;
+  ActivationPolicy policy_;
   ParameterStore store_;
   const Parameter* embedding_;
   std::vector<Block> blocks_;
   const Parameter* final_norm_;
   const Parameter* head_;  // the embedding, if they are tied
+  int head_unit_;          // likewise
   Buffer angles_;          // [positions, head_dim]
+  std::unique_ptr<SavedActivations> saved_;
 };
 
 }  // namespace temper

@@ -1,11 +1,19 @@
 #pragma once
 
 #include <optional>
+#include <set>
+#include <string>
 
 #include "temper/formats/llama_config.hpp"
 #include "temper/formats/peft.hpp"
 
 namespace temper {
+
+// The blocks' matrices are held in NF4.
+struct Quantization {
+  bool nested = true;                // double quantization
+  std::set<std::string> left_dense;  // tensors that an already quantized checkpoint did not quantize
+};
 
 // What is trained, and in which precision.
 struct ModelSpec {
@@ -13,6 +21,7 @@ struct ModelSpec {
   DType dtype = DType::f32;
   std::optional<AdapterConfig> lora;  // with it, only the adapters train; without it, everything does
   int64_t longest_example = 0;        // how many positions RoPE must cover
+  std::optional<Quantization> nf4;    // only with `lora`
 
   bool trains_base() const { return !lora; }
 };

@@ -24,9 +24,9 @@ inline Buffer temporary(Ops& ops, std::string_view name, DType dtype, Shape shap
   return ops.arena().allocate(name, Category::temporaries, dtype, shape);
 }
 
-// A tensor that the forward pass keeps for the backward pass.
-inline Buffer activation(Ops& ops, std::string_view name, DType dtype, Shape shape) {
-  return ops.arena().allocate(name, Category::activations, dtype, shape);
+// A tensor that the backward pass reads.
+inline Buffer activation(Ops& ops, Label label, DType dtype, Shape shape) {
+  return ops.arena().allocate(label, Category::activations, dtype, shape);
 }
 
 }  // namespace temper

@@ -1,86 +1,86 @@
 #pragma once
 
 #include <deque>
-#include <span>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "temper/device/ops.hpp"
+#include "temper/parallel/mesh.hpp"
+#include "temper/parallel/parameter.hpp"
 
 namespace temper {
 
-enum class ParameterKind : uint8_t { matrix, norm, lora_a, lora_b };
+// The ranges around collectives on Stream::communication, which a GPU overlaps with compute.
+inline constexpr std::string_view kGatherRange = "gather_weights";
+inline constexpr std::string_view kReduceRange = "reduce_gradients";
 
-constexpr bool is_adapter(ParameterKind kind) { return kind == ParameterKind::lora_a || kind == ParameterKind::lora_b; }
-
-// Some rows of a parameter, which files hold as one tensor.
-struct ParameterPart {
-  std::string name;  // as in safetensors files
-  int64_t rows = 0;
+struct StoreOptions {
+  DType gradient_dtype = DType::f32;  // of matrices; vectors' gradients are always fp32
+  bool keep_gathered = false;
 };
 
-struct ParameterSpec {
-  std::string name;
-  ParameterKind kind = ParameterKind::matrix;
-  bool trainable = false;
-  int64_t cols = 0;
-  std::vector<ParameterPart> parts;  // stacked from the top: q, k and v make one matrix
-
-  Shape shape() const;
+// What this rank stores of one tensor of the model's files. It may be nothing.
+struct Holding {
+  const ParameterSpec* spec;
+  const ParameterPart* part;
+  Share share;
+  Tensor values;  // [share.count], of the most precise copy
 };
 
-// A weight as the model computes with it. The views are set by ParameterStore::allocate.
-struct Parameter {
-  ParameterSpec spec;
-  Tensor value;     // in the run's dtype
-  Tensor gradient;  // fp32, summed over a step's passes; not given if frozen
-  Tensor master;    // the fp32 original of a bf16 adapter; else not given
+class WeightGatherer;
+class GradientReducer;
 
-  Tensor most_precise() const { return master ? master : value; }
-};
-
-// Neighbouring parameters of one unit that the optimizer treats alike, as flat buffers.
-struct ParameterGroup {
-  std::string name;
-  bool decays = false;
-  int64_t first_index = 0;  // of its first element among all trainable ones
-  Buffer value;
-  Buffer gradient;  // not given if frozen
-  Buffer master;
-};
-
-// Owns every weight and gradient. The model declares them in the order of the forward pass, a unit at a time:
-// the embedding, each block, the head. No group spans two units.
+// Owns every weight and gradient, whole or sharded, and all the streams and events that this takes.
+//
+// The model declares its parameters in the order of the forward pass, a unit at a time. Each pass then acquires and
+// releases the units in one fixed order, its tour, from which the store knows what to fetch ahead.
 class ParameterStore {
  public:
-  explicit ParameterStore(DType dtype) : dtype_(dtype) {}
+  ParameterStore(Ops& ops, const Mesh& mesh, DType dtype, const StoreOptions& options);
+  ~ParameterStore();
 
-  void begin_unit(std::string name) { units_.push_back({std::move(name), {}}); }
+  const Mesh& mesh() const { return mesh_; }
+
+  int begin_unit(std::string name);
   const Parameter& declare(ParameterSpec spec);
 
-  // Of those declared so far. While it is 0, nothing needs the gradient of the activations.
+  // Of those declared so far, on all ranks. While it is 0, nothing needs the gradient of the activations.
   int64_t trainable_elements() const { return trainable_elements_; }
 
-  // Gives every parameter its memory, zeroed. An isolating arena gets one group for each parameter.
-  void allocate(Ops& ops);
+  // Gives every parameter its memory. Unless they are sharded, an isolating arena gets a group for each parameter.
+  void allocate(std::vector<Visit> tour);
+
+  // After a step's last pass, each group's gradient is the sum over all passes and ranks, for Stream::compute.
+  void begin_pass(bool last_of_step);
+  void acquire(int unit);
+  void release(int unit);
+  void end_pass();
 
   const std::deque<Parameter>& parameters() const { return parameters_; }
-  std::span<const ParameterGroup> groups() const { return groups_; }
+  std::vector<const ParameterGroup*> trainable_groups() const;
+  std::vector<Holding> holdings() const;
+
+  // Of the ranks that have the same values, whether this is the one that counts and saves them.
+  bool speaks_for(bool split) const { return mesh_.replicas.rank() == 0 && (split || mesh_.tensor.rank() == 0); }
 
  private:
-  struct Unit {
-    std::string name;
-    std::vector<Parameter*> members;
-  };
+  void allocate_group(Unit& unit, std::string name, std::vector<Parameter*> members);
 
-  void allocate_group(Ops& ops, std::string name, std::span<Parameter* const> members);
-
+  Ops& ops_;
+  Mesh mesh_;
   DType dtype_;
-  std::deque<Parameter> parameters_;  // a deque, since the model keeps references
-  std::vector<Unit> units_;
-  std::vector<ParameterGroup> groups_;
+  StoreOptions options_;
+  std::deque<Parameter> parameters_;  // deques, since others keep references
+  std::deque<Unit> units_;
   int64_t trainable_elements_ = 0;
   int64_t next_index_ = 0;
+
+  std::vector<Visit> tour_;
+  size_t visits_done_ = 0;
+  bool last_pass_ = false;
+  std::unique_ptr<WeightGatherer> gatherer_;  // none without shards
+  std::unique_ptr<GradientReducer> reducer_;
 };
 
 }  // namespace temper

@@ -9,25 +9,36 @@
 
 namespace temper {
 
-// The largest that a run's data gets, which is all of it that memory depends on.
+// The largest that a run's data gets on one rank, which is all of it that memory depends on.
 struct DataExtent {
   int64_t pass_tokens = 0;
   int64_t step_tokens = 0;
   int64_t step_passes = 0;
 };
 
-// What the device found in one step.
+// How a run is fitted into memory. None of it changes the result, rounding aside. Every rank has the same.
+struct Layout {
+  int64_t tokens_per_pass = 0;
+  DataExtent data;
+  int full_layers = 0;  // as in ActivationPolicy
+  int selective_layers = 0;
+  bool keep_gathered = false;
+};
+
+// What the devices of all ranks found in one step.
 struct StepSums {
   float loss = 0;  // over its targets
   float squared_gradient_norm = 0;
+  float flops = 0;  // of its passes, recomputation not counted
 };
 
-// Everything that a run keeps on its device, and the step. A plan runs this same class on the dry back end.
+// Everything that a rank keeps on its device, and the step. A plan runs this same class on the dry back end.
 class Engine {
  public:
   static constexpr int64_t kMaxUncollected = 256;
 
-  Engine(Backend& backend, int64_t arena_bytes, const Config& config, const ModelSpec& model, const DataExtent& data);
+  Engine(Backend& backend, int64_t arena_bytes, const Mesh& mesh, const Config& config, const ModelSpec& model,
+         const Layout& layout);
 
   Ops& ops() { return ops_; }
   Arena& arena() { return arena_; }
@@ -45,7 +56,7 @@ class Engine {
   Llama model_;
   Optimizer optimizer_;
   Feed feed_;
-  Buffer sums_;  // [kMaxUncollected, 2] fp32, a StepSums each
+  Buffer sums_;  // [kMaxUncollected, 3] fp32, a StepSums each
   int64_t uncollected_ = 0;
   RandomKey dropout_;
 };

@@ -19,14 +19,26 @@ struct BaseModel {
 
 BaseModel open_base_model(const Config& config);
 
+// Whether dataset.path is neither on this machine nor a glob, and so would be looked for on the hub.
+bool may_download_data(const Config& config);
+
 int thread_count(const Config& config);
 int64_t sequence_limit(const Config& config, const LlamaConfig& model);
+
+// Whether the run would be on a GPU of this machine. Asking for one that is not here is an InputError.
+bool uses_cuda(const Config& config);
+
+DType run_dtype(const Config& config, bool cuda);
+
+// All of the machine's that this process may use.
+int64_t host_memory_bytes();
 
 struct Device {
   Backend backend;
   DType dtype;  // of weights and activations
 };
 
+// This rank's: its own GPU, or its share of the machine's cores and memory.
 Device open_device(const Config& config);
 
 }  // namespace temper

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <optional>
 #include <vector>
 
 #include "temper/core/log.hpp"
@@ -10,7 +11,8 @@ namespace temper {
 
 // Follows a run: writes metrics.jsonl, shows progress and memory, and reports steps that were not applied.
 // It is the only thing in the loop that waits for the device, and only at a step that is logged.
-class Metrics : private RangeListener {
+// Every rank has one, and only rank 0's writes.
+class Metrics {
  public:
   Metrics(const fs::path& file, const Config& config, int64_t steps, Engine& engine);
 
@@ -34,14 +36,11 @@ class Metrics : private RangeListener {
     double gradient_norm = 0;
   };
 
-  void begin(const RangeInfo& range) override { flops_ += range.cost.flops; }
-  void end() override {}
-
   Step collect();
   void log_step(const Step& step);
   void log_memory(int64_t number) const;
 
-  File file_;
+  std::optional<File> file_;
   const Config& config_;
   int64_t steps_;
   Engine& engine_;

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "temper/config/config.hpp"
-#include "temper/parallel/parameter_store.hpp"
+#include "temper/train/moments.hpp"
 
 namespace temper {
 
@@ -15,21 +15,20 @@ class Optimizer {
  public:
   Optimizer(Ops& ops, const ParameterStore& store, const Config& config);
 
-  // Adds the gradient's squared norm to `squared_norm` ([1] fp32, zero), updates the weights unless that is not
-  // finite, and clears the gradient. The device decides all this; the host does not wait.
-  void update(int64_t step, double rate, Tensor squared_norm) const;
+  // total ([1] fp32) += this rank's term of the gradient's squared norm.
+  void add_squared_norm(Tensor total) const;
+
+  // Updates the weights unless `squared_norm` is not finite, and clears the gradient.
+  // The device decides this, and how far to clip; the host does not wait.
+  void update(int64_t step, double rate, ConstTensor squared_norm) const;
 
  private:
-  struct Moments {
-    const ParameterGroup* group;
-    Buffer m;
-    Buffer v;
-  };
-
   Ops& ops_;
+  const ParameterStore& store_;
+  std::vector<const ParameterGroup*> groups_;
   AdamWSettings settings_;
   RandomKey rounding_;
-  std::vector<Moments> moments_;
+  std::unique_ptr<Moments> moments_;
 };
 
 }  // namespace temper

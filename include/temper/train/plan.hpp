@@ -1,42 +1,65 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "temper/data/step_schedule.hpp"
 #include "temper/train/engine.hpp"
+#include "temper/train/work.hpp"
 
 namespace temper {
 
-// The device that a run is planned for, which need not be here.
+// The device that each rank is planned for, which need not be here.
 struct PlanTarget {
   std::string name;
   DeviceTraits traits;
   int64_t memory_bytes = 0;
+  int64_t host_bytes = 0;  // a rank's share of its machine's memory; 0 if that is not known
+  bool is_host = false;    // the device is the CPU, so the two are the same memory
 };
 
-// A run's memory, found by taking its largest step on the dry back end.
+// All that a plan follows from, but the data.
+struct PlannedJob {
+  Config config;
+  ModelSpec model;
+  MeshShape mesh;
+  PlanTarget target;
+};
+
+// A rank's memory, found by taking the run's largest step on the dry back end.
 struct Plan {
-  int64_t tokens_per_pass = 0;
-  DataExtent data;
+  Layout layout;
   MemoryUse peak;
   int64_t arena_bytes = 0;
-  int64_t reserve_bytes = 0;  // outside the arena
+  int64_t reserve_bytes = 0;  // on the device, outside the arena
   int64_t limit_bytes = 0;
+  int64_t host_bytes = 0;  // pinned; and on the CPU, all the rest too
+  int64_t host_limit_bytes = 0;
+  int64_t trainable_elements = 0;
 
-  bool fits() const { return arena_bytes + reserve_bytes <= limit_bytes; }
+  bool fits_device() const { return arena_bytes + reserve_bytes <= limit_bytes; }
+  bool fits() const { return fits_device() && (host_limit_bytes == 0 || host_bytes <= host_limit_bytes); }
 };
 
+// No rank needs more than rank 0.
+Plan dry_run(const PlannedJob& job, const Layout& layout, int rank = 0);
+
+// With the most recomputation that the config allows, and no gathered weights kept unless it demands that.
+Layout leanest_layout(const PlannedJob& job, int64_t tokens_per_pass, const DataExtent& data);
+
 // With next to no data: what the model and the optimizer need whatever the data set is.
-Plan plan_without_data(const Config& config, ModelSpec model, const PlanTarget& target);
+Plan plan_without_data(PlannedJob job);
 
-// Unless memory.tokens_per_pass is set, takes the largest passes that fit, or else the smallest possible.
-Plan plan_run(const Config& config, const ModelSpec& model, const PlanTarget& target, const Dataset& dataset,
-              int64_t max_seq_len);
+// Makes the choices that the config leaves open: the least recomputation that fits, and if even the most does not,
+// smaller passes. Gathered weights are kept only if all else was free. If nothing fits, gives the leanest plan.
+Plan plan_run(const PlannedJob& job, const Dataset& dataset);
 
-// An InputError with the sizes and the settings that would help, unless the plan fits.
-void require_fit(const Plan& plan, const Config& config, const ModelSpec& model, const PlanTarget& target);
-
-// "parameters 12.6 GiB, gradients 76.2 MiB, ..."
-std::string describe_memory(const MemoryUse& use);
+// Rank 0's work in the step with the most tokens, once the run is under way.
+struct FullestStep {
+  int64_t tokens = 0;  // on all ranks
+  int64_t passes = 0;
+  Work work;
+};
+FullestStep fullest_step(const PlannedJob& job, const Layout& layout, const Dataset& dataset);
 
 }  // namespace temper

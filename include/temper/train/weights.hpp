@@ -1,29 +1,37 @@
 #pragma once
 
+#include <functional>
+#include <map>
+
+#include "temper/formats/bitsandbytes.hpp"
 #include "temper/formats/safetensors.hpp"
 #include "temper/parallel/parameter_store.hpp"
 
-// Moves weights between files and a store, a piece of a tensor at a time.
+// Moves weights between files and a store, a piece of a tensor at a time. Each rank reads or gives only its share.
+// Every rank must make the same calls.
 namespace temper {
 
 enum class WeightSet : uint8_t { base, adapters };
 
-// Where pieces wait on the device to be converted. A plan counts it too.
-Buffer allocate_staging(Ops& ops, const ParameterStore& store);
-
-// Base matrices get a deviation of 0.02 and norms 1. Adapters start as PEFT's do: A uniform, B zero.
-void initialize_weights(Ops& ops, const ParameterStore& store, WeightSet set, int64_t seed);
-
-// `stored` must hold the set's tensors, in their shapes and a float type, and nothing else. That is checked first.
-void load_weights(Ops& ops, const ParameterStore& store, WeightSet set, const StoredTensors& stored);
-
-// For the writers of src/formats. Adapters come in fp32, base weights in the run's dtype.
-// A value that is not finite is a RunError.
-struct WeightsToSave {
-  std::vector<TensorSpec> tensors;
-  TensorSource source;
+struct StoredWeights {
+  StoredTensors floats;
+  std::map<std::string, StoredNf4> quantized;
 };
 
-WeightsToSave weights_to_save(Runtime& runtime, const ParameterStore& store, WeightSet set);
+// Takes and releases the device memory that loading does, so that a plan counts it.
+void rehearse_loading(Ops& ops, const ParameterStore& store);
+
+// `stored` must hold the set's tensors, in their shapes, and nothing else. That is checked first.
+// Without it, base matrices get a deviation of 0.02, norms 1 and biases 0, and adapters start as PEFT's do: A uniform
+// and B zero. Those numbers follow from the seed alone, on any mesh.
+void load_weights(Ops& ops, const ParameterStore& store, WeightSet set, const StoredWeights* stored, int64_t seed);
+
+// Adapters are saved in fp32, base weights in the run's dtype.
+std::vector<TensorSpec> tensors_to_save(const ParameterStore& store, WeightSet set);
+
+// Calls `write` on rank 0, with a source for the writers of src/formats, which the other ranks serve meanwhile.
+// A value that is not finite is a RunError.
+void save_weights(Runtime& runtime, const ParameterStore& store, WeightSet set,
+                  const std::function<void(const TensorSource&)>& write);
 
 }  // namespace temper

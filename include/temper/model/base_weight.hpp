@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "temper/model/model_spec.hpp"
+#include "temper/parallel/parameter_store.hpp"
+
+namespace temper {
+
+// The matrix W of a Linear: tensors of the checkpoint, stacked. Dense, or each quantized to NF4 on its own.
+class BaseWeight {
+ public:
+  BaseWeight(ParameterStore& store, const ModelSpec& spec, std::string name, std::vector<ParameterPart> parts);
+
+  // W in the run's dtype, while the result lives.
+  struct Dense {
+    Buffer storage;  // if it had to be dequantized
+    ConstTensor matrix;
+  };
+  Dense dense(Ops& ops) const;
+
+  Tensor gradient() const { return stacked_ != nullptr ? stacked_->gradient : Tensor(); }
+
+ private:
+  struct Rows {
+    int64_t count = 0;
+    const Parameter* values = nullptr;  // dense, or with `scales` the codes
+    const Parameter* scales = nullptr;
+    const Parameter* nested = nullptr;
+    Nf4Placement placement;
+  };
+
+  static Rows declare_nf4(ParameterStore& store, const ParameterPart& part, bool nested);
+
+  DType dtype_;
+  Shape shape_;
+  const Parameter* stacked_ = nullptr;  // without quantization
+  std::vector<Rows> rows_;              // with it
+};
+
+}  // namespace temper

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "temper/model/block.hpp"
+
+namespace temper {
+
+// The first layers recompute most: their activations would wait longest, and under all the others'.
+struct ActivationPolicy {
+  int full_layers = 0;
+  int selective_layers = 0;  // after those
+  bool offload = false;      // then all layers recompute alike
+  int64_t most_rows = 0;     // in a pass; only needed with `offload`
+
+  Recompute mode_of(int layer) const {
+    if (layer < full_layers) return Recompute::full;
+    return layer < full_layers + selective_layers ? Recompute::selective : Recompute::none;
+  }
+};
+
+// Holds what the blocks keep between forward and backward, on the device or on the host.
+// Calls come in the order of a pass. The tensors are ready for Stream::compute, and hold until the layer's end.
+class SavedActivations {
+ public:
+  struct Forward {
+    Block::Activations kept;
+    Tensor next_x;  // the next block's input. It and kept.h also hold while that block, or the head, runs
+  };
+
+  virtual ~SavedActivations() = default;
+
+  virtual Tensor begin_pass(int64_t rows) = 0;  // returns the first block's input
+  virtual Forward begin_forward(int layer) = 0;
+  virtual void end_forward(int layer) = 0;
+  virtual Block::Activations begin_backward(int layer) = 0;
+  virtual void end_backward(int layer) = 0;
+};
+
+std::unique_ptr<SavedActivations> make_saved_activations(Ops& ops, std::span<const Block> blocks,
+                                                         const ActivationPolicy& policy);
+
+}  // namespace temper

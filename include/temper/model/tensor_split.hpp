@@ -1,0 +1,21 @@
+#pragma once
+
+#include "temper/model/model_spec.hpp"
+#include "temper/parallel/region.hpp"
+
+namespace temper {
+
+// One rank's part of every block, under tensor parallelism. No rank's is larger than the first's.
+struct TensorSplit {
+  TensorSplit(const LlamaConfig& config, int rank, int degree);
+
+  Heads heads;
+  Cut query;  // columns of the queries, and so of attention's output
+  Cut key;    // of the keys, and of the values
+  Cut intermediate;
+};
+
+// A degree at which the model cannot be split is an InputError that lists those at which it can.
+void check_tensor_degree(const ModelSpec& spec, int degree);
+
+}  // namespace temper

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "temper/device/arena.hpp"
+#include "temper/parallel/region.hpp"
+
+namespace temper {
+
+enum class ParameterKind : uint8_t { matrix, norm, bias, lora_a, lora_b, nf4_codes, nf4_scales, nf4_nested };
+
+constexpr bool is_vector(ParameterKind kind) { return kind == ParameterKind::norm || kind == ParameterKind::bias; }
+constexpr bool is_adapter(ParameterKind kind) { return kind == ParameterKind::lora_a || kind == ParameterKind::lora_b; }
+constexpr bool is_nf4(ParameterKind kind) { return kind >= ParameterKind::nf4_codes; }
+
+// Some rows of a parameter, which are this rank's rectangle of one tensor of the model's files.
+struct ParameterPart {
+  std::string name;  // as in safetensors files; for the NF4 kinds, the matrix's
+  Region region;
+};
+
+struct ParameterSpec {
+  std::string name;
+  ParameterKind kind = ParameterKind::matrix;
+  DType dtype = DType::f32;
+  bool trainable = false;
+  std::vector<ParameterPart> parts;  // stacked from the top: q, k and v make one matrix
+  // Each rank of a tensor group would compute all of its gradient, not a term of it. So only the first one does.
+  bool gradient_repeats = false;
+  Shape encodes;  // for the NF4 kinds: the whole matrix
+
+  Shape shape() const;  // on this rank; one row for a vector
+  int64_t whole_elements() const;
+  bool is_split() const { return !parts.front().region.is_whole(); }
+};
+
+// A weight as the model computes with it. The views hold while its unit is acquired.
+struct Parameter {
+  ParameterSpec spec;
+  Tensor value;
+  Tensor gradient;     // to be added to; not given if frozen
+  int64_t offset = 0;  // in its group's flat buffer
+};
+
+// Parameters of one unit that collectives and the optimizer treat alike, as flat buffers, of which this rank has a
+// shard.
+struct ParameterGroup {
+  std::string name;
+  std::vector<Parameter*> members;
+  int64_t length = 0;       // of all shards together
+  int64_t first_index = 0;  // of the shard's first element, among all trainable ones
+  Buffer value;             // bytes, if frozen
+  Buffer gradient;          // summed over a step's passes; not given if frozen
+  Buffer master;            // the fp32 original of bf16 adapters; else not given
+
+  bool decays() const { return !is_vector(members.front()->spec.kind); }
+  bool is_split() const { return members.front()->spec.is_split(); }  // means nothing if frozen
+
+  // Point the members' views into all of the flat buffer, or with nothing given at nothing.
+  void show_values(Tensor whole) const;
+  void show_gradients(Tensor whole, int tensor_rank) const;
+};
+
+// What is gathered and reduced together: the embedding, a block, or the head.
+struct Unit {
+  std::string name;
+  std::vector<Parameter*> members;
+  std::deque<ParameterGroup> groups;  // a deque, since the arena refers to their names
+};
+
+// One use of a unit in a pass.
+struct Visit {
+  int unit = 0;
+  bool reads_values = true;
+  bool adds_gradients = false;
+};
+
+}  // namespace temper

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+// Which elements of a file's tensor a rank has. Tensor parallelism gives it a rectangle, and sharding a stretch of
+// that.
+namespace temper {
+
+// A stretch of one axis.
+struct Cut {
+  int64_t first = 0;
+  int64_t count = 0;
+  int64_t whole = 0;
+
+  static Cut all(int64_t whole) { return {0, whole, whole}; }
+  bool is_whole() const { return count == whole; }
+};
+
+// A rectangle of a row-major tensor. A vector is one column.
+struct Region {
+  Cut rows;
+  Cut cols = Cut::all(1);
+
+  bool is_whole() const { return rows.is_whole() && cols.is_whole(); }
+  int64_t elements() const { return rows.count * cols.count; }
+  int64_t whole_elements() const { return rows.whole * cols.whole; }
+
+  // How many of its elements come before the tensor's element `index`.
+  int64_t before(int64_t index) const {
+    const int64_t row = index / cols.whole - rows.first;
+    if (row < 0 || row >= rows.count) return row < 0 ? 0 : elements();
+    return row * cols.count + std::clamp<int64_t>(index % cols.whole - cols.first, 0, cols.count);
+  }
+};
+
+// `count` of a region's elements, in row-major order from its `first`.
+struct Share {
+  Region region;
+  int64_t first = 0;
+  int64_t count = 0;
+
+  // Those among the region's elements [begin, end).
+  Share clipped(int64_t begin, int64_t end) const {
+    const int64_t from = std::clamp(begin, first, first + count);
+    return {region, from, std::clamp(end, from, first + count) - from};
+  }
+
+  // visit(index in the tensor, index in this share, length) for each run of elements that are neighbours in both.
+  template <class Visit>
+  void for_each_run(Visit visit) const {
+    const Cut& cols = region.cols;
+    for (int64_t done = 0; done < count;) {
+      const int64_t row = region.rows.first + (first + done) / cols.count;
+      const int64_t col = (first + done) % cols.count;
+      const int64_t length = cols.is_whole() ? count : std::min(cols.count - col, count - done);
+      visit(row * cols.whole + cols.first + col, done, length);
+      done += length;
+    }
+  }
+};
+
+}  // namespace temper

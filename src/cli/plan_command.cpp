@@ -1,0 +1,195 @@
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+#include "src/cli/commands.hpp"
+#include "temper/core/json.hpp"
+#include "temper/core/text.hpp"
+#include "temper/train/forecast.hpp"
+#include "temper/train/plan_advice.hpp"
+
+namespace temper::cli {
+namespace {
+
+template <class Number>
+std::optional<Number> take_number(Arguments& arguments, std::string_view option, Number least, Number most) {
+  const std::optional<std::string> text = arguments.take_option(option);
+  if (!text) return std::nullopt;
+  Number number{};
+  const char* end = text->data() + text->size();
+  const auto [stop, error] = std::from_chars(text->data(), end, number);
+  if (error == std::errc() && stop == end && number >= least && number <= most) return number;
+  throw InputError("{} is {}; expected {} from {} to {}", option, quote(*text),
+                   std::is_integral_v<Number> ? "an integer" : "a number", least, most);
+}
+
+std::optional<int64_t> take_size(Arguments& arguments, std::string_view option, std::string_view example) {
+  const std::optional<std::string> text = arguments.take_option(option);
+  if (!text) return std::nullopt;
+  const std::optional<ByteSize> size = parse_byte_size(*text);
+  if (size && size->bytes > 0) return size->bytes;
+  throw InputError("{} is {}; expected a size such as {}", option, quote(*text), example);
+}
+
+Supposition take_supposition(Arguments& arguments) {
+  Supposition machine{take_number(arguments, "--ranks", 1, 1'000'000).value_or(1),
+                      take_size(arguments, "--memory", "80GiB")};
+  if (const auto tflops = take_number(arguments, "--tflops", 1e-6, 1e6)) machine.flops_per_second = *tflops * 1e12;
+  if (const auto link = take_size(arguments, "--link", "50GB"))
+    machine.link_bytes_per_second = static_cast<double>(*link);
+  return machine;
+}
+
+std::string format_flops(double flops) {
+  if (flops >= 1e15) return fmt::format("{:.3g} PFLOP", flops / 1e15);
+  return flops >= 1e12 ? fmt::format("{:.3g} TFLOP", flops / 1e12) : fmt::format("{:.3g} GFLOP", flops / 1e9);
+}
+
+void print_plan_json(const Forecast& forecast) {
+  const Plan& plan = forecast.plan;
+  const MeshShape mesh = forecast.job.mesh;
+  const Work& work = forecast.step.work;
+  Json categories;
+  for (size_t i = 0; i < kCategoryNames.size(); ++i)
+    categories[std::string(kCategoryNames[i])] = plan.peak.by_category[i];
+  Json out;
+  out["peak_memory_bytes"] = plan.peak.total;
+  out["memory_by_category"] = categories;
+  out["reserved_memory_bytes"] = plan.arena_bytes;
+  out["library_reserve_bytes"] = plan.reserve_bytes;
+  out["memory_limit_bytes"] = plan.limit_bytes;
+  out["fits"] = plan.fits();
+  out["ways_to_fit"] = forecast.ways_to_fit;
+  out["host_memory_bytes"] = forecast.host_bytes;
+  out["download_bytes"] = forecast.download_bytes;
+  out["result_bytes"] = forecast.result_bytes;
+  out["device"] = forecast.job.target.name;
+  out["data"] = forecast.data_basis;
+  out["ranks"] = mesh.ranks();
+  out["replicas"] = mesh.replicas;
+  out["shards"] = mesh.shards;
+  out["tensor"] = mesh.tensor;
+  out["keep_gathered"] = plan.layout.keep_gathered;
+  out["full_recompute_layers"] = plan.layout.full_layers;
+  out["selective_recompute_layers"] = plan.layout.selective_layers;
+  out["tokens_per_pass"] = plan.layout.data.pass_tokens;
+  out["tokens_per_step"] = forecast.step.tokens;
+  out["passes_per_step"] = forecast.step.passes;
+  out["flops_per_step"] = work.flops;
+  out["recomputed_flops_per_step"] = work.recomputed_flops;
+  out["sent_bytes_per_step"] = std::llround(work.weight_bytes + work.tensor_bytes);
+  out["assumed_flops_per_second"] = forecast.flops_per_second;
+  out["assumed_link_bytes_per_second"] = forecast.link_bytes_per_second;
+  out["estimated_step_seconds"] = forecast.step_seconds();
+  fmt::print("{}\n", dump_json(out, 2));
+}
+
+void print_fact(std::string_view label, const std::string& text) { fmt::print("{:<11}{}\n", label, printable(text)); }
+
+void print_memory_table(const Forecast& forecast) {
+  const Plan& plan = forecast.plan;
+  const auto row = [](std::string_view name, int64_t bytes, const std::string& note = "") {
+    fmt::print("  {:<18}{:>11}{}{}\n", name, format_bytes(bytes), note.empty() ? "" : "   ", note);
+  };
+  fmt::print("\nMemory{}, at the peak of the largest step\n", forecast.job.mesh.ranks() > 1 ? " of a rank" : "");
+  for (size_t i = 0; i < kCategoryNames.size(); ++i) {
+    std::string name(kCategoryNames[i]);
+    std::ranges::replace(name, '_', ' ');
+    const bool has_workspace = i == static_cast<size_t>(Category::temporaries);
+    row(name, plan.peak.by_category[i],
+        has_workspace
+            ? fmt::format("with the ops' {} workspace", format_bytes(forecast.job.target.traits.workspace_bytes))
+            : "");
+  }
+  row("peak", plan.peak.total);
+  row("arena", plan.arena_bytes, "reserved in one piece; it also serves loading");
+  const char* libraries = forecast.job.mesh.ranks() > 1 ? "cuBLASLt, cuDNN and NCCL" : "cuBLASLt and cuDNN";
+  row("outside it", plan.reserve_bytes,
+      forecast.job.target.is_host ? "assumed for the program and the tokenizer"
+                                  : fmt::format("assumed for the CUDA context, {}", libraries));
+  row("needed", plan.arena_bytes + plan.reserve_bytes, fmt::format("of {}", format_bytes(plan.limit_bytes)));
+  fmt::print("\n");
+}
+
+void print_work(const Forecast& forecast) {
+  const Work& work = forecast.step.work;
+  const bool ranks = forecast.job.mesh.ranks() > 1;
+  print_fact("step",
+             fmt::format("up to {} tokens; {} and {} more recomputed{}", format_count(forecast.step.tokens),
+                         format_flops(work.flops), format_flops(work.recomputed_flops), ranks ? ", on each rank" : ""));
+  std::string rates = format_flops(forecast.flops_per_second) + "/s";
+  if (ranks) {
+    print_fact(
+        "traffic",
+        fmt::format("a rank sends {} of weights and gradients a step, and {} for the tensor group and the sums",
+                    format_bytes(std::llround(work.weight_bytes)), format_bytes(std::llround(work.tensor_bytes))));
+    rates += fmt::format(" and {:.3g} GB/s", forecast.link_bytes_per_second / 1e9);
+  }
+  const double run_seconds = forecast.step_seconds() * static_cast<double>(forecast.steps);
+  const std::string run =
+      fmt::format("; at most {} for {} steps", format_duration(run_seconds), format_count(forecast.steps));
+  print_fact("time", fmt::format("about {:.3g} s a step, supposing {}{}", forecast.step_seconds(), rates,
+                                 forecast.steps > 0 ? run : ""));
+}
+
+void print_plan_text(const Forecast& forecast) {
+  const auto& [config, model, mesh, target] = forecast.job;
+  const Plan& plan = forecast.plan;
+  const char* method = model.nf4 ? "QLoRA" : model.lora ? "LoRA" : "full";
+  print_fact("model",
+             fmt::format("{}: {} parameters; {} trains {}", forecast.model_name,
+                         format_count(model.llama.parameter_count()), method, format_count(plan.trainable_elements)));
+  print_fact("device", fmt::format("{}, {}{}", target.name, name_of(model.dtype),
+                                   forecast.device_assumed ? " (supposed: there is none here)" : ""));
+  if (mesh.ranks() > 1) print_fact("ranks", fmt::format("{}: {}", mesh.ranks(), describe_mesh(mesh, plan.layout)));
+  print_fact("data", forecast.data_basis);
+  print_fact("passes", fmt::format("{} in the fullest step, of up to {} tokens", forecast.step.passes,
+                                   format_count(plan.layout.data.pass_tokens)));
+  print_fact("recompute", describe_recomputation(plan.layout, model.llama.layers));
+  print_memory_table(forecast);
+  print_fact("host", fmt::format("{} of memory{}", format_bytes(forecast.host_bytes),
+                                 target.is_host ? ", all the above included"
+                                                : " for offload and token ids, beside the program's own"));
+  const std::string download =
+      fmt::format(", and about {} for the weights in the hub's cache", format_bytes(forecast.download_bytes));
+  print_fact("disk", fmt::format("{} for final/{}", format_bytes(forecast.result_bytes),
+                                 forecast.download_bytes > 0 ? download : ""));
+  print_work(forecast);
+
+  if (plan.fits()) return fmt::print("\nIt fits.\n");
+  fmt::print("\nIt does not fit{}. {}\n",
+             plan.fits_device() ? fmt::format(" the host's {}", format_bytes(plan.host_limit_bytes)) : "",
+             forecast.ways_to_fit.empty() ? "No setting makes it: it takes more ranks, more memory or a smaller model."
+                                          : "Each of these lines makes it:");
+  for (const std::string& way : forecast.ways_to_fit) fmt::print("  {}\n", way);
+}
+
+int run_plan(Arguments& arguments) {
+  const bool json = arguments.take_flag("--json");
+  const Supposition machine = take_supposition(arguments);
+  (json ? print_plan_json : print_plan_text)(forecast_run(arguments.config(), machine));
+  return 0;
+}
+
+}  // namespace
+
+const Command kPlanCommand{
+    "plan", "plan CONFIG [key=value ...]", "memory, FLOPs and traffic, without weights or a GPU",
+    R"(Takes the run's largest step on a back end that computes nothing. Exits 0 whether or not it fits.
+
+Options:
+  --ranks N        plan for mpirun -np N
+  --memory SIZE    each device's memory, in place of this machine's and of memory.limit
+  --tflops X       the rate at which a rank computes, for the estimate of time
+  --link SIZE      what a rank sends in a second, likewise
+  --json           print one JSON object
+
+Examples:
+  ./train plan configs/llama2_7b_qlora.toml device=cuda --memory 8GiB
+  ./train plan configs/llama3_1_405b_qlora.toml device=cuda --ranks 8 --json
+)",
+    run_plan};
+
+}  // namespace temper::cli

@@ -1,0 +1,72 @@
+#include "temper/model/base_weight.hpp"
+
+#include "temper/model/pass.hpp"
+
+namespace temper {
+namespace {
+
+// The region of an array that has one element for each `values` of the matrix's, counted in row-major order.
+Region coarsened(const Region& matrix, int64_t values) {
+  const auto& [rows, cols] = matrix;
+  if (!cols.is_whole()) return {rows, {cols.first / values, cols.count / values, cols.whole / values}};
+  return {{rows.first * cols.whole / values, ceil_div(matrix.elements(), values),
+           ceil_div(matrix.whole_elements(), values)}};
+}
+
+}  // namespace
+
+BaseWeight::BaseWeight(ParameterStore& store, const ModelSpec& spec, std::string name, std::vector<ParameterPart> parts)
+    : dtype_(spec.dtype) {
+  ParameterSpec stacked{std::move(name), ParameterKind::matrix, spec.dtype, spec.trains_base(), std::move(parts)};
+  shape_ = stacked.shape();
+  if (!spec.nf4) {
+    stacked_ = &store.declare(std::move(stacked));
+    return;
+  }
+  for (const ParameterPart& part : stacked.parts) {
+    if (spec.nf4->left_dense.contains(part.name)) {
+      rows_.push_back(
+          {part.region.rows.count, &store.declare({part.name, ParameterKind::matrix, dtype_, false, {part}})});
+    } else {
+      rows_.push_back(declare_nf4(store, part, spec.nf4->nested));
+    }
+  }
+}
+
+BaseWeight::Rows BaseWeight::declare_nf4(ParameterStore& store, const ParameterPart& part, bool nested) {
+  const auto declare = [&](ParameterKind kind, DType dtype, const Region& region) {
+    return &store.declare({.name = part.name,
+                           .kind = kind,
+                           .dtype = dtype,
+                           .parts = {{part.name, region}},
+                           .encodes = {part.region.rows.whole, part.region.cols.whole}});
+  };
+  const Region blocks = coarsened(part.region, kNf4Block);
+  const Region groups{Cut::all(ceil_div(blocks.whole_elements(), kNf4NestedBlock) + 1)};
+  return {
+      .count = part.region.rows.count,
+      .values = declare(ParameterKind::nf4_codes, DType::u8, coarsened(part.region, 2)),
+      .scales = declare(ParameterKind::nf4_scales, nested ? DType::u8 : DType::f32, blocks),
+      .nested = nested ? declare(ParameterKind::nf4_nested, DType::f32, groups) : nullptr,
+      .placement = {blocks.rows.first * blocks.cols.whole + blocks.cols.first, blocks.cols.count, blocks.cols.whole}};
+}
+
+BaseWeight::Dense BaseWeight::dense(Ops& ops) const {
+  if (stacked_ != nullptr) return {{}, stacked_->value};
+  Buffer storage = temporary(ops, "dequantized weight", dtype_, shape_);
+  int64_t first = 0;
+  for (const Rows& rows : rows_) {
+    const Tensor to = storage.slice_rows(first, rows.count);
+    if (rows.scales == nullptr) {
+      ops.convert(to, rows.values->value);
+    } else {
+      const Tensor nested = rows.nested != nullptr ? rows.nested->value : Tensor();
+      ops.nf4_dequantize(to, {rows.values->value, rows.scales->value, nested, rows.placement});
+    }
+    first += rows.count;
+  }
+  const ConstTensor matrix = storage;
+  return {std::move(storage), matrix};
+}
+
+}  // namespace temper

@@ -1,0 +1,56 @@
+#include "temper/model/tensor_split.hpp"
+
+#include <fmt/ranges.h>
+
+namespace temper {
+namespace {
+
+constexpr int64_t kColumnMultiple = 8;  // keeps bf16 rows 16-byte aligned
+
+// Empty if the degree will do.
+std::string objection_to(const ModelSpec& spec, int degree) {
+  const LlamaConfig& config = spec.llama;
+  if (config.heads.key_value % degree != 0) {
+    return fmt::format("does not divide the model's {} query heads and {} key heads", config.heads.query,
+                       config.heads.key_value);
+  }
+  const TensorSplit last(config, degree - 1, degree);
+  if (last.intermediate.count == 0) return fmt::format("is too many for an MLP of width {}", config.intermediate);
+  if (degree == 1) return {};
+  const TensorSplit first(config, 0, degree);
+  const bool whole_blocks = first.query.count % kNf4Block == 0 && first.intermediate.count % kNf4Block == 0 &&
+                            config.intermediate % kNf4Block == 0 && first.key.count * config.hidden % kNf4Block == 0;
+  if (spec.nf4 && !whole_blocks) {
+    return fmt::format("would cut an NF4 block of {}: a rank would have {} columns of o_proj and {} of down_proj",
+                       kNf4Block, first.query.count, first.intermediate.count);
+  }
+  if (spec.lora && spec.lora->dropout > 0 && first.query.count % 4 != 0) {
+    return fmt::format("gives a rank {} columns of o_proj, where lora.dropout needs a multiple of 4",
+                       first.query.count);
+  }
+  return {};
+}
+
+}  // namespace
+
+TensorSplit::TensorSplit(const LlamaConfig& config, int rank, int degree)
+    : heads{config.heads.query / degree, config.heads.key_value / degree, config.heads.dim},
+      query{rank * heads.query_width(), heads.query_width(), config.heads.query_width()},
+      key{rank * heads.key_width(), heads.key_width(), config.heads.key_width()} {
+  const int64_t whole = config.intermediate;
+  const int64_t each = round_up(ceil_div(whole, degree), kColumnMultiple);
+  const int64_t first = std::min(whole, rank * each);
+  intermediate = {first, std::min(each, whole - first), whole};
+}
+
+void check_tensor_degree(const ModelSpec& spec, int degree) {
+  const std::string objection = objection_to(spec, degree);
+  if (objection.empty()) return;
+  std::vector<int> possible;
+  for (int other = 1; other <= spec.llama.heads.key_value; ++other) {
+    if (objection_to(spec, other).empty()) possible.push_back(other);
+  }
+  throw InputError("parallel.tensor = {} {}. The degrees that do: {}", degree, objection, fmt::join(possible, ", "));
+}
+
+}  // namespace temper

@@ -1,0 +1,36 @@
+#include "temper/parallel/parameter.hpp"
+
+namespace temper {
+namespace {
+
+Tensor view_in(Tensor flat, const Parameter& parameter, DType dtype) {
+  if (!flat) return {};
+  return {flat.data() + parameter.offset * size_of(flat.dtype()), dtype, parameter.spec.shape()};
+}
+
+}  // namespace
+
+Shape ParameterSpec::shape() const {
+  Shape stacked{0, parts.front().region.cols.count};
+  for (const ParameterPart& part : parts) stacked.rows += part.region.rows.count;
+  return is_vector(kind) || is_nf4(kind) ? Shape{1, stacked.elements()} : stacked;
+}
+
+int64_t ParameterSpec::whole_elements() const {
+  int64_t elements = 0;
+  for (const ParameterPart& part : parts) elements += part.region.whole_elements();
+  return elements;
+}
+
+void ParameterGroup::show_values(Tensor whole) const {
+  for (Parameter* member : members) member->value = view_in(whole, *member, member->spec.dtype);
+}
+
+void ParameterGroup::show_gradients(Tensor whole, int tensor_rank) const {
+  for (Parameter* member : members) {
+    const bool left_to_first = member->spec.gradient_repeats && tensor_rank > 0;
+    member->gradient = view_in(left_to_first ? Tensor() : whole, *member, whole.dtype());
+  }
+}
+
+}  // namespace temper

@@ -1,0 +1,87 @@
+#include <fmt/ranges.h>
+
+#include <set>
+
+#include "src/train/nf4_loader.hpp"
+#include "temper/core/log.hpp"
+#include "temper/core/text.hpp"
+
+namespace temper {
+namespace {
+
+void check_quantized(const Holding& holding, const StoredWeights& stored) {
+  const std::string& name = holding.part->name;
+  const auto found = stored.quantized.find(name);
+  if (found == stored.quantized.end()) throw InputError("{}: there is no tensor {}", stored.floats.origin, quote(name));
+  const StoredNf4& matrix = found->second;
+  if (matrix.shape != file_shape(holding)) {
+    throw InputError("{}: tensor {} has the shape {}, but config.json implies {}", stored.floats.origin, quote(name),
+                     matrix.shape, file_shape(holding));
+  }
+  if (holding.spec->kind == ParameterKind::nf4_scales &&
+      matrix.nested.has_value() != (holding.spec->dtype == DType::u8)) {
+    throw InputError("{}: tensor {} {} double quantization, unlike what bnb_4bit_use_double_quant in config.json says",
+                     stored.floats.origin, quote(name), matrix.nested ? "has" : "lacks");
+  }
+}
+
+void check_tensors(std::span<const Holding> wanted, const StoredWeights& stored) {
+  std::set<std::string> unused;
+  for (const auto& entry : stored.floats.by_name) unused.insert(entry.first);
+  for (const auto& entry : stored.quantized) unused.insert(entry.first);
+  for (const Holding& holding : wanted) {
+    const std::string& name = holding.part->name;
+    if (is_nf4(holding.spec->kind) && !stored.quantized.empty()) {
+      check_quantized(holding, stored);
+    } else if (stored.quantized.contains(name)) {
+      throw InputError("{}: tensor {} is in NF4, which only the layers' projections may be", stored.floats.origin,
+                       quote(name));
+    } else {
+      stored.floats.expect(name, file_shape(holding));
+    }
+    unused.erase(name);
+  }
+  // Old conversions stored RoPE's frequencies, which follow from config.json.
+  std::erase_if(unused, [](const std::string& name) { return name.ends_with("rotary_emb.inv_freq"); });
+  if (unused.empty()) return;
+  throw InputError("{}: tensor {}{} is not part of the model that config.json describes", stored.floats.origin,
+                   quote(*unused.begin()), unused.size() > 1 ? fmt::format(" (and {} more)", unused.size() - 1) : "");
+}
+
+void load_floats(TensorReader& reader, std::span<const Holding> holdings) {
+  const log::ProgressBar bar("load");
+  for (size_t i = 0; i < holdings.size(); ++i) {
+    bar.update(static_cast<double>(i) / static_cast<double>(holdings.size()),
+               fmt::format("{}/{} tensors", i, holdings.size()));
+    const auto& [spec, part, share, values] = holdings[i];
+    reader.read(values, part->name, spec->kind, share);
+  }
+}
+
+}  // namespace
+
+void rehearse_loading(Ops& ops, const ParameterStore& store) {
+  const TensorReader reader(ops, store, nullptr, 0);
+  const Nf4Loader loader(ops, store);
+}
+
+void load_weights(Ops& ops, const ParameterStore& store, WeightSet set, const StoredWeights* stored, int64_t seed) {
+  std::vector<Holding> holdings = store.holdings();
+  std::erase_if(holdings, [&](const Holding& holding) { return !belongs(*holding.spec, set); });
+  if (stored != nullptr) check_tensors(holdings, *stored);
+  std::erase_if(holdings, [](const Holding& holding) { return is_nf4(holding.spec->kind); });
+
+  TensorReader reader(ops, store, stored != nullptr ? &stored->floats : nullptr, seed);
+  load_floats(reader, holdings);
+  if (set == WeightSet::adapters) {
+    for (const ParameterGroup* group : store.trainable_groups()) {
+      if (group->master) ops.convert(group->value, group->master);
+    }
+  } else if (stored != nullptr && !stored->quantized.empty()) {
+    Nf4Loader(ops, store).copy(stored->quantized);
+  } else {
+    Nf4Loader(ops, store).quantize(reader);
+  }
+}
+
+}  // namespace temper

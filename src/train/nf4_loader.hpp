@@ -1,0 +1,41 @@
+#pragma once
+
+#include <array>
+
+#include "src/train/tensor_reader.hpp"
+#include "temper/parallel/world.hpp"
+
+namespace temper {
+
+// Fills a store's NF4 parameters. Each tensor is quantized whole, so its codes do not depend on the mesh.
+class Nf4Loader {
+ public:
+  Nf4Loader(Ops& ops, const ParameterStore& store);
+
+  // From a checkpoint that is already quantized.
+  void copy(const std::map<std::string, StoredNf4>& stored) const;
+
+  // The ranks take tensors in turn, and each sends the others their shares of the one that it has quantized.
+  void quantize(TensorReader& reader) const;
+
+ private:
+  static constexpr size_t kArrays = 3;  // codes, scales and nested scales
+
+  struct Matrix {
+    std::string name;
+    Shape shape;
+    std::array<Holding, kArrays> arrays{};  // the last is empty without double quantization
+  };
+
+  std::array<world::Bytes, kArrays> quantize_whole(TensorReader& reader, const Matrix& matrix) const;
+
+  Ops& ops_;
+  std::vector<Matrix> matrices_;
+  Buffer values_;  // a piece of a matrix
+  Buffer codes_;   // of that piece
+  Buffer absmax_;  // of a whole matrix, as are the rest
+  Buffer scales_;
+  Buffer nested_;
+};
+
+}  // namespace temper

@@ -1,0 +1,72 @@
+#include "src/train/tensor_reader.hpp"
+
+#include <cmath>
+
+namespace temper {
+namespace {
+
+// By name, so that a tensor starts the same whatever else the model has.
+RandomKey key_for_name(RandomKey key, std::string_view name) {
+  for (const char letter : name) key = key[static_cast<uint8_t>(letter)];
+  return key;
+}
+
+int64_t largest_parameter(const ParameterStore& store) {
+  int64_t largest = 0;
+  for (const Parameter& parameter : store.parameters()) largest = std::max(largest, parameter.spec.shape().elements());
+  return largest;
+}
+
+}  // namespace
+
+bool belongs(const ParameterSpec& spec, WeightSet set) { return is_adapter(spec.kind) == (set == WeightSet::adapters); }
+
+std::vector<int64_t> file_shape(const Holding& holding) {
+  const Region& region = holding.part->region;
+  if (is_nf4(holding.spec->kind)) return {holding.spec->encodes.rows, holding.spec->encodes.cols};
+  if (is_vector(holding.spec->kind)) return {region.rows.whole};
+  return {region.rows.whole, region.cols.whole};
+}
+
+void read_share(std::span<std::byte> out, const StoredTensor& from, const Share& share) {
+  share.for_each_run([&](int64_t in_tensor, int64_t in_share, int64_t length) {
+    const int64_t size = std::ssize(out) / share.count;
+    from.read(in_tensor * size, out.subspan(in_share * size, length * size));
+  });
+}
+
+TensorReader::TensorReader(Ops& ops, const ParameterStore& store, const StoredTensors* stored, int64_t seed)
+    : ops_(ops),
+      stored_(stored),
+      seed_(seed),
+      staging_(ops.arena().allocate("staging", Category::temporaries, DType::u8,
+                                    {1, std::min(largest_parameter(store) * size_of(DType::f32), kStagingBytes)})) {}
+
+void TensorReader::read(Tensor to, const std::string& name, ParameterKind kind, const Share& share) {
+  if (stored_ != nullptr) return read_stored(to, stored_->by_name.at(name), share);
+  if (kind != ParameterKind::matrix && kind != ParameterKind::lora_a) {
+    return ops_.fill(to, kind == ParameterKind::norm ? 1 : 0);
+  }
+  const RandomKey key = key_for_name(RandomKey(seed_, RandomUse::weights), name);
+  const auto inputs = static_cast<float>(share.region.cols.whole);
+  const float bound = kind == ParameterKind::matrix ? 0.02F * std::sqrt(3.0F) : 1 / std::sqrt(inputs);
+  share.for_each_run([&](int64_t in_tensor, int64_t in_share, int64_t length) {
+    ops_.fill_uniform(to.slice_cols(in_share, length), key.skipping(in_tensor), bound);
+  });
+}
+
+void TensorReader::read_stored(Tensor to, const StoredTensor& from, const Share& share) {
+  const DType dtype = from.float_dtype();
+  const int64_t most = staging_.bytes() / size_of(dtype);
+  host_.resize(staging_.bytes());
+  for (int64_t done = 0; done < share.count; done += most) {
+    const Share piece = share.clipped(share.first + done, share.first + done + most);
+    const Tensor part = to.slice_cols(done, piece.count);
+    const Tensor landing = dtype == to.dtype() ? part : Tensor(staging_.data(), dtype, part.shape());
+    read_share(std::span(host_).first(landing.bytes()), from, piece);
+    ops_.runtime().upload(landing.data(), host_.data(), landing.bytes());
+    if (dtype != to.dtype()) ops_.convert(part, landing);
+  }
+}
+
+}  // namespace temper

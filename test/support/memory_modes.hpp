@@ -1,0 +1,11 @@
+#pragma once
+
+#include "temper/device/backend.hpp"
+
+namespace temper::testing {
+
+// Checks that no way of recomputing or offloading activations changes a bit of any tensor's gradient,
+// for full, LoRA and QLoRA, with dropout on, over two passes of different lengths.
+void check_gradients_in_every_memory_mode(Backend& backend, DType dtype);
+
+}  // namespace temper::testing
