@@ -3,6 +3,7 @@
 # make sim       ./train-sim, whose device=cuda runs in the simulator
 # make parity    compares with transformers and PEFT, live
 # make lint      formatting, clang-tidy, layering, and the scripts' linters
+# make fuzz      libFuzzer on the parsers that we wrote
 # make dist      a tarball for a GPU host with no network
 
 MAKEFLAGS += --no-builtin-rules --jobs=$(shell nproc)

@@ -11,6 +11,7 @@ NVCC := $(if $(filter 0,$(CUDA)),,$(NVCC))
 PACKAGE_GROUPS := build $(if $(NVCC),cuda) \
   $(if $(filter test% sim %-sim %-test dist lint%,$(GOALS)),test) \
   $(if $(filter dist,$(GOALS)),dist) \
+  $(if $(filter fuzz%,$(GOALS)),fuzz) \
   $(if $(filter lint% format,$(GOALS)),lint)
 
 ifneq ($(if $(ONLY_ASKING),,$(GOALS)),)

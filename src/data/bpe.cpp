@@ -240,7 +240,8 @@ size_t Bpe::merge(std::span<Token> tokens) const {
     consider(links[left].previous);
     consider(left);
   }
-  return tokens.size() - std::ranges::remove(tokens, kNone, &Token::id).size();
+  return std::remove_if(tokens.begin(), tokens.end(), [](const Token& token) { return token.id == kNone; }) -
+         tokens.begin();
 }
 
 }  // namespace temper
