@@ -103,7 +103,8 @@ class Layers {
   explicit Layers(std::span<const Key> keys) : keys_(keys) {}
 
   void add_file(const fs::path& file) {
-    const std::string text = read_text_file(file);
+    std::string text = read_text_file(file);
+    if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
     toml::table table = parse_toml_file(file, text);
     check_backslashes(table, file, text);
     files_seen_.insert(identity_of(file));

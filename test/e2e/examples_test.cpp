@@ -63,6 +63,20 @@ TEST_CASE("examples: tokenize --show marks what is learnt, and gives lengths and
   check_contains(run_program(show + Words{"--examples", "few"}).err, {"--examples is \"few\""});
 }
 
+TEST_CASE("examples: a text file is split and counted by its lines, with a warning if they look wrapped") {
+  TinyRun tiny;
+  add_tokenizer(tiny);
+  const auto log_for = [&](const std::string& line) {
+    std::string text = "\n";
+    for (int i = 0; i < 12; ++i) text += line + "\n";
+    const Words words{"./train", "tokenize", tiny.config(), data_setting(tiny, "book.txt", text), "max_seq_len=40"};
+    check_contains(run_program(words + Words{"--show"}).out, {"12 read", "12 split", "1 blank"});
+    return run_program(words).err;
+  };
+  check_contains(log_for(std::string(70, 'a')), {"24 examples", "12 of the rows were split", "1 blank", "look wrapped"});
+  CHECK(log_for(std::string(70, 'a') + ".").find("wrapped") == std::string::npos);
+}
+
 TEST_CASE("examples: LoRA warns of special tokens that look untrained") {
   TinyRun tiny;
   add_tokenizer(tiny, R"({"added_tokens": [{"id": 0, "content": "<unk>", "special": true},

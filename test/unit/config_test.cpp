@@ -328,6 +328,7 @@ TEST_CASE("config: files saved on Windows are read") {
     CHECK(config.model.path == "C:\\m");
   }
   check_input_error([&] { load_config(dir.write("run.toml", little.substr(2)), {}); }, {"UTF-16 without"});
+  CHECK(load_config(dir.write("run.toml", "seed = 5\rmodel.path = 'm'\rdataset.path = 'd'"), {}).seed == 5);
 }
 
 TEST_CASE("config: the recipes load without a warning, and leave the device open") {
