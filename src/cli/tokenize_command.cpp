@@ -44,8 +44,9 @@ void print_data_statistics(const Config& config, const BaseModel& model, const L
   fmt::print("data     {}\n", describe_examples(*loaded.examples));
   fmt::print("lengths  {}\n", length_percentiles(*loaded.examples));
   if (config.dataset.packed) fmt::print("packed   {}\n", describe_packing(config, model, *loaded.examples));
-  fmt::print("rows     {} cut to max_seq_len = {}, {} dropped with no token to learn\n", format_count(loaded.cut_rows),
-             sequence_limit(config, model.config), format_count(loaded.dropped_rows));
+  fmt::print("rows     {} read: {} cut to max_seq_len = {}, {} split, {} dropped with no token to learn; {} blank\n",
+             format_count(loaded.rows), format_count(loaded.cut_rows), sequence_limit(config, model.config),
+             format_count(loaded.split_rows), format_count(loaded.dropped_rows), format_count(loaded.blank_rows));
 }
 
 int64_t examples_to_show(const std::string& text) {
