@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "src/data/csv_record.hpp"
+#include "src/data/row.hpp"
 #include "src/data/text_stream.hpp"
 #include "temper/core/text.hpp"
 
@@ -21,7 +22,7 @@ struct SampledRecord {
 bool is_known_name(const CsvCell& cell) {
   constexpr std::array<std::string_view, 9> kFields{
       "instruction", "input", "output", "prompt", "completion", "text", "messages", "conversations", "input_ids"};
-  return std::ranges::count(kFields, lowercase(trim_spaces(cell.raw))) > 0;
+  return std::ranges::count(kFields, lowercase(without_blanks(cell.raw))) > 0;
 }
 
 // The first records that are not blank.
@@ -94,11 +95,6 @@ CsvLayout find_csv_layout(std::string_view head, std::string_view delimiters) {
     if (const RatedLayout other = try_delimiter(head, delimiter); other.rating() > best.rating()) best = other;
   }
   return best.layout;
-}
-
-std::string_view trim_spaces(std::string_view name) {
-  name.remove_prefix(std::min(name.find_first_not_of(" \t"), name.size()));
-  return name.substr(0, name.find_last_not_of(" \t") + 1);
 }
 
 }  // namespace temper

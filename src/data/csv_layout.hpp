@@ -17,6 +17,4 @@ struct CsvLayout {
 // A wrong guess is not a misreading: its names fit no format, and the file is refused.
 CsvLayout find_csv_layout(std::string_view head, std::string_view delimiters);
 
-std::string_view trim_spaces(std::string_view name);
-
 }  // namespace temper

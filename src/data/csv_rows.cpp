@@ -130,7 +130,7 @@ class CsvRows : public RowSource {
     for (size_t i = 0; i < record.width(); ++i) {
       const CsvCell& cell = record.cells[i];
       spaced_ = spaced_ && cell.raw.starts_with(' ') == (i > 0);
-      const std::string& name = names_.emplace_back(trim_spaces(cell.text()));
+      const std::string& name = names_.emplace_back(without_blanks(cell.text()));
       if (const auto [first, is_new] = seen.emplace(lowercase(name), i); !is_new && !name.empty()) {
         throw InputError("{}: columns {} and {} are both named {}; rename one", place(header.line), first->second + 1,
                          i + 1, quote(name));

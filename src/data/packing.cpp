@@ -18,9 +18,18 @@ class WaitingExamples {
   bool empty() const { return places_.empty(); }
   int earliest_length() const { return lengths_[order_[earliest_]]; }
 
-  std::optional<int> longest_within(int64_t room) const {
-    const auto longer = places_.upper_bound(room);
-    return longer != places_.begin() ? std::optional<int>(std::prev(longer)->first) : std::nullopt;
+  // The length that fills the room, or `in_pairs` does so with one other, or else the longest that fits.
+  std::optional<int> best_length_for(int64_t room, bool in_pairs) const {
+    constexpr int kMostTried = 64;
+    const auto longest = std::make_reverse_iterator(places_.upper_bound(room));
+    if (longest == places_.rend()) return std::nullopt;
+    auto first = longest;
+    for (int tried = 0; in_pairs && tried < kMostTried && first != places_.rend(); ++tried, ++first) {
+      const auto& [length, places] = *first;
+      const int64_t rest = room - length;
+      if (rest == 0 || (rest == length ? places.size() > 1 : places_.contains(rest))) return length;
+    }
+    return longest->first;
   }
 
   int64_t take(int length) {
@@ -60,7 +69,9 @@ PackedRows pack_rows(std::span<const int64_t> order, std::span<const int> length
       rows.examples.push_back(waiting.take(*length));
       room -= *length;
       const bool in_order = !waiting.empty() && room - waiting.earliest_length() >= closable;
-      length = in_order ? waiting.earliest_length() : waiting.longest_within(room);
+      // A wide gap is better spent on one long example, which would be harder to place later.
+      length =
+          in_order ? waiting.earliest_length() : waiting.best_length_for(room, /*in_pairs=*/room <= row_tokens / 4);
     }
   }
   return rows;

@@ -4,7 +4,6 @@
 #include <array>
 #include <charconv>
 
-#include "src/data/csv_layout.hpp"
 #include "temper/core/text.hpp"
 
 namespace temper {
@@ -64,7 +63,7 @@ std::string_view text_between(std::string_view text, std::string_view before, ch
 // "3, 4" or "12,". Empty if it is anything else.
 std::vector<int64_t> parse_numpy_shape(std::string_view text) {
   std::vector<int64_t> shape;
-  while (!(text = trim_spaces(text)).empty()) {
+  while (!(text = without_blanks(text)).empty()) {
     const std::string_view item = text.substr(0, text.find(','));
     const auto [end, error] = std::from_chars(item.data(), item.data() + item.size(), shape.emplace_back());
     if (error != std::errc() || end != item.data() + item.size() || shape.back() < 0) return {};

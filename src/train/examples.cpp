@@ -48,9 +48,11 @@ std::unique_ptr<Dataset> load_examples(const Config& config, const BaseModel& mo
   const int64_t limit = sequence_limit(config, model.config);
   log::info("data     {}", describe_examples(*loaded.examples));
   if (config.dataset.packed) log::info("packed   {}", describe_packing(config, model, *loaded.examples));
-  if (loaded.blank_rows > 0) log::info("data     {} blank lines or rows were passed over", format_count(loaded.blank_rows));
+  if (loaded.blank_rows > 0)
+    log::info("data     {} blank lines or rows were passed over", format_count(loaded.blank_rows));
   if (loaded.split_rows > 0) {
-    log::info("data     {} of the rows were split into examples of up to max_seq_len = {}", format_count(loaded.split_rows), limit);
+    log::info("data     {} of the rows were split into examples of up to max_seq_len = {}",
+              format_count(loaded.split_rows), limit);
   }
   if (loaded.cut_rows > 0)
     log::warn("{} of the rows were cut to max_seq_len = {}", format_count(loaded.cut_rows), limit);

@@ -66,6 +66,8 @@ TEST_CASE("examples: tokenize --show marks what is learnt, and gives lengths and
 TEST_CASE("examples: a text file is split and counted by its lines, with a warning if they look wrapped") {
   TinyRun tiny;
   add_tokenizer(tiny);
+  std::string shape = read_file(tiny.model() / "config.json");
+  write_file(tiny.model() / "config.json", shape.replace(shape.find("101"), 3, "400"));  // all of the tokenizer's ids
   const auto log_for = [&](const std::string& line) {
     std::string text = "\n";
     for (int i = 0; i < 12; ++i) text += line + "\n";
@@ -73,7 +75,8 @@ TEST_CASE("examples: a text file is split and counted by its lines, with a warni
     check_contains(run_program(words + Words{"--show"}).out, {"12 read", "12 split", "1 blank"});
     return run_program(words).err;
   };
-  check_contains(log_for(std::string(70, 'a')), {"24 examples", "12 of the rows were split", "1 blank", "look wrapped"});
+  check_contains(log_for(std::string(70, 'a')),
+                 {"24 examples", "12 of the rows were split", "1 blank", "look wrapped"});
   CHECK(log_for(std::string(70, 'a') + ".").find("wrapped") == std::string::npos);
 }
 
