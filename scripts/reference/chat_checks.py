@@ -1,6 +1,7 @@
 """Conversations against apply_chat_template: the same ids, the same refusals, and masks worked out another way."""
 
 import json
+import os
 import re
 import subprocess
 from collections.abc import Callable, Iterator
@@ -129,6 +130,7 @@ def write_chats(path: Path, chats: list[Chat]) -> Path:
 def compare(write: Callable[[Path], None], model_type: str, work: Path) -> Iterator[Figure]:
     if not TEMPLATES.exists():
         raise SkippedError(f"there is no {TEMPLATES}; TEMPER_TEST_DATA names the folder that holds chat_templates/")
+    os.environ["TIKTOKEN_CACHE_DIR"] = ""
     model = work / "model"
     model.mkdir()
     write(model)

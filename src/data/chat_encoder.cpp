@@ -19,6 +19,17 @@ std::string_view string_at(const RowJson& object, const char* key) {
   return found != object.end() && found->is_string() ? found->get_ref<const std::string&>() : std::string_view();
 }
 
+// To a text, or to a tool's result that is a list or an object. A template may take just an object's "content".
+void add_tag(RowJson& content, const std::string& tag) {
+  if (content.is_string()) {
+    content.get_ref<std::string&>() += tag;
+  } else if (content.is_array()) {
+    content.push_back(RowJson{{"type", "text"}, {"text", tag}});
+  } else {
+    content[content.contains("content") ? "content" : tag] = tag;
+  }
+}
+
 // A token that is partly in the answer is learnt, unless it is a header's token that swallowed the spaces after it.
 // Returns the last token learnt.
 std::optional<int32_t> learn_stretch(const jinja::Stretch& answer, std::span<const Token> tokens,
@@ -127,21 +138,26 @@ std::vector<size_t> ChatEncoder::dropped_messages(RowJson& variables, const jinj
   const std::vector<jinja::Stretch> passes = passes_by_message(rendered, messages.size());
   std::vector<size_t> suspects;
   for (size_t i = 0; i < messages.size(); ++i) {
+    const auto content = messages[i].find("content");
+    if (content == messages[i].end()) continue;
     const std::string_view words = without_blanks(string_at(messages[i], "content"));
-    if (!words.empty() && !occurs_in(rendered.text, passes[i], words)) suspects.push_back(i);
+    if (content->is_structured() || !occurs_in(rendered.text, passes[i], words)) suspects.push_back(i);
   }
   if (suspects.empty()) return {};
 
-  const auto tag = [&](size_t i) { return fmt::format("{}{}.", kTag, i); };
-  const auto content = [&](size_t i) -> std::string& { return messages[i]["content"].get_ref<std::string&>(); };
-  for (const size_t i : suspects) content(i) += tag(i);
+  std::vector<RowJson> originals;
+  for (const size_t i : suspects) {
+    RowJson& content = messages[i]["content"];
+    originals.push_back(content);
+    add_tag(content, fmt::format("{}{}.", kTag, i));
+  }
   std::optional<std::string> tagged;
   try {
     tagged = template_.render(variables).text;
   } catch (const InputError&) {
     // It refuses the changed texts, so it reads them.
   }
-  for (const size_t i : suspects) content(i).resize(content(i).size() - tag(i).size());
+  for (size_t n = 0; n < suspects.size(); ++n) messages[suspects[n]]["content"] = std::move(originals[n]);
   if (!tagged) return {};
 
   std::vector<bool> written(messages.size());

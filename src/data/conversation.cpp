@@ -60,7 +60,8 @@ class MessageReader {
   RowJson read(const RowJson& given) && {
     copy_keys(given);
     if (!message_.contains("role")) row_.reject("{} has no \"role\" or \"from\": {}", name_, describe_json(given));
-    const std::string role = usual_name(kRoleNames, without_blanks(row_.as_text(message_["role"], name_ + ".role")));
+    const std::string role =
+        usual_name(kRoleNames, lowercase(without_blanks(row_.as_text(message_["role"], name_ + ".role"))));
     message_["role"] = role;
     if (role == "function_call") read_call_in_content();
     if (message_.contains("tool_calls")) {
@@ -73,7 +74,8 @@ class MessageReader {
     }
     copy_reasoning();
     if (message_.contains("content")) {
-      if (role != "tool" && role != "ipython" && role != "tool_results") read_content();  // results may be any JSON
+      const bool is_result = role == "tool" || role == "ipython" || role == "tool_results";
+      if (!is_result || !message_["content"].is_structured()) read_content();
     } else if (!message_.contains("tool_calls")) {
       row_.reject("{} has no \"content\" or \"value\", or it is null: {}", name_, describe_json(given));
     }

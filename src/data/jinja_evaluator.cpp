@@ -6,6 +6,7 @@
 #include "src/data/jinja_library.hpp"
 #include "src/data/jinja_print.hpp"
 #include "src/data/jinja_scopes.hpp"
+#include "temper/core/text.hpp"
 
 namespace temper::jinja {
 namespace {
@@ -245,17 +246,26 @@ class Evaluator {
     return true;
   }
 
+  Items named_arguments(std::span<const Node> keywords) {
+    std::vector<Value> pairs;
+    for (const Node& keyword : keywords) {
+      const Value value = value_of(keyword.children[0]);
+      const Value given = keyword.text.empty() ? value : scratch_.pair(Kind::dict, Value::of_text(keyword.text), value);
+      for (const Value& item : dict_items(scratch_, given)) {
+        const std::string_view name = text_for("an argument's name", item.items()[0]);
+        if (find_key(scratch_, pairs, item.items()[0]) != nullptr) fail("the argument {} is given twice", quote(name));
+        pairs.insert(pairs.end(), item.items().begin(), item.items().end());
+      }
+    }
+    return scratch_.sequence(Kind::dict, pairs).items();
+  }
+
   Call make_call(const Node& node) {
     const Value self = value_of(node.children[0]);
     const std::span<const Node> arguments = std::span(node.children).subspan(1);
     const size_t unnamed = std::ranges::find(arguments, Syntax::keyword, &Node::syntax) - arguments.begin();
     const Items positional = values_of(arguments.first(unnamed));
-    const std::span<Value> named = scratch_.values(2 * (arguments.size() - unnamed));
-    for (size_t i = 0; i < named.size(); i += 2) {
-      const Node& keyword = arguments[unnamed + i / 2];
-      named[i] = Value::of_text(keyword.text);
-      named[i + 1] = value_of(keyword.children[0]);
-    }
+    const Items named = named_arguments(arguments.subspan(unnamed));
     line_ = node.line;
     return {scratch_, node.text, self, positional, named};
   }

@@ -280,8 +280,10 @@ Node ExpressionParser::test(Node value) {
 void ExpressionParser::arguments(Node& call) {
   expect("(");
   while (!sees(")")) {
-    if (sees("*") || sees("**")) refuse(fmt::format("unpacking arguments with {} is not supported", peek().text));
-    if (peek().type == Type::name && sees("=", 1)) {
+    if (sees("*")) refuse("unpacking arguments with * is not supported");
+    if (accept("**")) {
+      adopt(call, make(Syntax::keyword, expression()));
+    } else if (peek().type == Type::name && sees("=", 1)) {
       const std::string& name = take().text;
       take();
       adopt(call, make(Syntax::keyword, expression()));

@@ -21,7 +21,7 @@ enum class Syntax : uint8_t {
   call,         // callee, arguments
   filter,       // value, arguments
   test,         // value, arguments
-  keyword,      // value; these come last among arguments
+  keyword,      // value, which is a dict to unpack if there is no name; these come last among arguments
   sign,         // value, which is multiplied by `constant`
   negation,     // value
   conjunction,  // left, right

@@ -82,7 +82,9 @@ void TurnShape::find_header(std::string_view lead, size_t pass_start, std::strin
     length = opening.find_last_not_of(' ') + 1;  // a space belongs to the first word
   } else if (!only_in_prompt.empty() && !without_blanks(opening.substr(length)).empty()) {
     // The two part ways: in white space, or after the header, as with "<think>" and "</think>".
-    if (const size_t at = opening.find(only_in_prompt); at != std::string_view::npos) {
+    const bool in_blanks = length == 0 || without_blanks(lead.substr(shared, 1)).empty() ||
+                           without_blanks(prompt.substr(shared, 1)).empty();
+    if (const size_t at = opening.find(only_in_prompt, length); in_blanks && at != std::string_view::npos) {
       length = at + only_in_prompt.size();
     } else {
       const std::vector<Token> tokens = tokenizer_.encode(opening, false);

@@ -139,6 +139,13 @@ TEST_CASE_FIXTURE(ChatFixture, "chat: other shapes of template") {
       {"a generation prompt that goes further",
        each + "{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}{{ 'a:(' if add_generation_prompt }}",
        "u:a</s>a:[b</s>]u:c</s>a:[d</s>]"},
+      {"a generation prompt that parts from the turn",
+       each + "{{ 'u:' if m.role == 'user' else 'a:</s>' }}{{ m.content }}</s>{% endfor %}{{ 'a:<s>' if "
+              "add_generation_prompt }}",
+       "u:a</s>a:[</s>b</s>]u:c</s>a:[</s>d</s>]"},
+      {"a generation prompt with other spaces",
+       each + "  {{ m.role[0] }}:{{ m.content }}</s>{% endfor %}{{ ' a:' if add_generation_prompt }}",
+       "  u:a</s>  a:[b</s>]  u:c</s>  a:[d</s>]"},
       {"generation blocks",
        each + "{% if m.role == 'user' %}{{ m.content }}{% else %}{% generation %}={{ m.content }}{% endgeneration "
               "%};{% endif %}{% endfor %}",
@@ -195,6 +202,12 @@ TEST_CASE_FIXTURE(ChatFixture, "chat: tools keep the order of their keys, and ca
   CHECK(loaded.warnings.empty());
   show(chat_row(talk({"a"}) + R"(, {"role": "assistant", "tool_calls": [{"function": {"arguments": "{\"a\": 1}"}}]})"));
   check_contains(only_warning(), {"arguments are a string"});
+  const std::string with_object = chat_row(talk({"a", "b"}) + R"(, {"role": "tool", "content": {"c": 1}})");
+  CHECK(show(with_object).ends_with("<s>tool:{'c': 1}</s>;"));
+  CHECK(loaded.warnings.empty());
+  use("{% for m in messages %}{{ m.role }}:{{ m.content if m.content is string }}</s>{% endfor %}");
+  show(with_object);
+  check_contains(only_warning(), {"leaves out the text", R"("tool")"});
   use(kSystemOnLastQuestion);
   show(chat_row(talk({"a"}) + ", " + call));
   check_contains(only_warning(), {"leaves out the assistant's tool calls"});

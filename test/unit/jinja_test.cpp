@@ -44,7 +44,7 @@ TEST_CASE("jinja: what we cannot render is named, with its line") {
       {"{% for m in ms %}{{ loop.cycle(1) }}{% endfor %}", "loop.cycle"},
       {"{% macro f() %}{{ varargs }}{% endmacro %}", "varargs"},
       {"{% macro f() %}{{ kwargs }}{% endmacro %}", "kwargs"},
-      {"{{ dict(**ms[0]) }}", "unpacking arguments"},
+      {"{{ range(*[1]) }}", "unpacking arguments"},
       {"{{ 'a' | wordwrap }}", R"(the filter "wordwrap")"},
       {"{{ 'a' is lower }}", R"(the test "lower")"},
       {"{{ 'a'.zfill(3) }}", R"(the method "zfill")"},
