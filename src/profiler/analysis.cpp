@@ -285,6 +285,8 @@ class Analyzer {
          "The run was on a GPU but the trace has no kernels: these times are the host's launches.");
     note(out_.ops.empty(), "The steps hold no ops or kernels, so their time counts as idle.");
     note(out_.steps.front().number < 0, "The trace marks no steps, so all of it counts as one.");
+    note(out_.header.ours && out_.steps.front().number == 0,
+         "The run's first step is included, and is slower than the rest. profiler.schedule.warmup leaves it out.");
     note(several_devices_, "Kernels ran on several GPUs. A moment counts as busy if any of them was.");
     note(backward_ > 0, fmt::format("Slices that end before they begin are left out: {}.", format_count(backward_)));
     note(unread_ > 0, fmt::format("Slices written as begin and end events are left out: {}.", format_count(unread_)));

@@ -14,6 +14,7 @@ constexpr double kLeastShare = 0.0005;  // of the step
 // Beyond about this many rows, a longer pass no longer makes its products faster.
 constexpr double kFullGpuPass = 4096;
 constexpr double kFullCpuPass = 512;
+constexpr double kBriefKernel = 20e3;  // nanoseconds
 
 struct Remedy {
   std::string setting;
@@ -87,8 +88,9 @@ class Adviser {
       if (setting("optimizer.state_dtype") != "fp32") return {"", "its state is already small"};
       return {"optimizer.state_dtype=bf16", "halves the bytes of the moments"};
     }
-    // Attention's work is per example, however many share a pass.
-    if (op.activity != Activity::attention && short_passes()) return longer_passes("each call has more rows");
+    // A product reuses its weights over more rows. Other ops gain only if they are too brief to fill the GPU.
+    const bool brief = run_.has_device_rows && op.work.time < kBriefKernel * op.work.calls;
+    if ((product || brief) && short_passes()) return longer_passes("each call has more rows");
     return {"", "this is the kernel's own speed at these shapes"};
   }
 
@@ -152,8 +154,7 @@ std::vector<Loss> largest_losses(const Analysis& analysis) {
   std::vector<Loss> losses;
   const auto add = [&](const std::string& what, double time, const Remedy& remedy) {
     if (time <= kLeastShare * step.total()) return;
-    losses.push_back(analysis.header.ours ? Loss{what, time, remedy.setting, remedy.advice}
-                                          : Loss{what, time, "", "the run is not Temper's"});
+    losses.push_back(analysis.header.ours ? Loss{what, time, remedy.setting, remedy.advice} : Loss{what, time, "", ""});
   };
 
   double recomputed = 0;

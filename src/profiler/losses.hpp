@@ -12,7 +12,7 @@ struct Loss {
   std::string what;
   double time = 0;      // nanoseconds
   std::string setting;  // "key=value", ready for the command line; empty if none would help
-  std::string advice;   // what the setting does and costs, or why there is none
+  std::string advice;   // what the setting does and costs, or why there is none; empty for a run not Temper's
 };
 
 std::vector<Loss> largest_losses(const Analysis& analysis);  // three at most, the largest first

@@ -93,13 +93,15 @@ std::string one_line(std::string_view name) {
 std::vector<std::string> verdict_lines(const Analysis& analysis) {
   std::vector<std::string> lines{split_line(analysis), one_line(ceilings_line(analysis))};
   for (const Loss& loss : largest_losses(analysis)) {
+    std::string line = fmt::format("{}. {} ({:.1f}%) lost: {}", lines.size() - 1, format_time(loss.time),
+                                   percent(loss.time, analysis.mean.total()), loss.what);
     const std::string remedy = loss.setting.empty() ? "No setting helps:" : loss.setting;
-    lines.push_back(
-        one_line(fmt::format("loss {}: {}, {} ({:.1f}%). {} {}", lines.size() - 1, loss.what, format_time(loss.time),
-                             percent(loss.time, analysis.mean.total()), remedy, loss.advice)));
+    if (!loss.advice.empty()) line += fmt::format(". {} {}", remedy, loss.advice);
+    lines.push_back(one_line(line));
   }
-  while (lines.size() < kVerdictLines)
-    lines.push_back(fmt::format("loss {}: none that the trace shows", lines.size() - 1));
+  while (lines.size() < kVerdictLines) {
+    lines.push_back(fmt::format("{}. nothing more that the trace shows", lines.size() - 1));
+  }
   return lines;
 }
 

@@ -12,8 +12,15 @@ probe.run((seen) => {
   seen.verdict = probe.text("#verdict");
   seen.at_first = probe.text("#instant, #place, #tensors");
   seen.tooltip = probe.hover(canvas, 0.2);
-  const pixel = canvas.getContext("2d").getImageData(canvas.width / 2, canvas.height - 60, 1, 1).data;
-  seen.painted = pixel[3] === 255 && pixel[2] > pixel[0];
+  const isBlue = ([red, , blue, alpha]) => alpha === 255 && blue > red + 50;
+  const middle = () => {
+    const copy = new OffscreenCanvas(1, 1).getContext("2d");
+    copy.drawImage(canvas, -Math.round(canvas.width / 2), -Math.round(canvas.height * 0.6));
+    return copy.getImageData(0, 0, 1, 1).data;
+  };
+  seen.painted = isBlue(middle());
+  probe.send("click", document.getElementById("from-zero"));
+  seen.painted_when_cropped = isBlue(middle());
 
   seen.spans = [span()];
   drag(0.4, 0.6);

@@ -38,6 +38,8 @@ Json seen_in_browser(const fs::path& page, const std::string& steps) {
   std::string html = read_file(page);
   html.insert(html.find("</head>"),
               "<script>" + read_file("test/pages/probe.js") + read_file("test/pages/" + steps) + "</script>");
+  const testing::ScopedEnvironment no_system_bus("DBUS_SYSTEM_BUS_ADDRESS", "disabled:");
+  const testing::ScopedEnvironment no_session_bus("DBUS_SESSION_BUS_ADDRESS", "disabled:");
   const testing::ProgramResult result = testing::run_program(
       {"timeout", "60", installed_browser(), "--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage",
        "--disable-background-networking", "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND",
@@ -99,6 +101,7 @@ TEST_CASE("pages: a timeline of 100,000 changes opens on the peak, and hovers an
   check_contains(seen.at("at_first"), {"Live at the peak", "forward › head", kMarkupName, "layer * weight"});
   check_contains(seen.at("tooltip"), {"8.0 MiB at", "forward", "parameters"});
   CHECK(seen.at("painted") == true);
+  CHECK(seen.at("painted_when_cropped") == false);
   const std::vector<double> spans = seen.at("spans");
   CHECK(spans[1] < spans[0] / 4);
   CHECK(spans[2] < spans[1] / 1.5);
@@ -115,7 +118,7 @@ TEST_CASE("pages: the report shows the verdict, and hovers and zooms" * skip_wit
   CHECK(profiler::write_report(folder.write("t.json", made.text()), folder / "page.html").size() == 5);
   const Json seen = seen_in_browser(folder / "page.html", "report.js");
   check_contains(seen.at("legend"), {"GEMM", "25.0%", "exposed communication", "13.0 µs"});
-  check_contains(seen.at("losses"), {"Loss 2: matmul at 40% of its ceiling", "batch_size=2"});
+  check_contains(seen.at("losses"), {"2. matmul at 40% of its ceiling", "batch_size=2"});
   check_contains(seen.at("bar_tooltip"), {"GEMM", "30.0 µs"});
   check_contains(seen.at("closed_ops"), {"400 GFLOP/s", "arithmetic", "40%", kMarkupName});
   CHECK(seen.at("closed_ops").get<std::string>().find("in layer") == std::string::npos);

@@ -137,9 +137,9 @@ TEST_CASE("trace: a GPU's step is split as worked out on paper") {
         "step 120 us: GEMM 25.0%, attention 8.3%, other kernels 14.2%, exposed communication 10.8%, data wait 8.3%, "
         "idle 33.3%");
   CHECK(lines[1] == "of the ceilings (1.00 TFLOP/s, 1.00 GB/s): matmul 40%, adamw 80%, attention 90%");
-  check_contains(lines[2], {"loss 1: GPU idle", "30.0 us (25.0%). batch_size=2"});
-  check_contains(lines[3], {"loss 2: matmul at 40% of its ceiling, 18.0 us"});
-  check_contains(lines[4], {"loss 3: exposed communication, 13.0 us"});
+  check_contains(lines[2], {"1. 30.0 us (25.0%) lost: GPU idle", "batch_size=2"});
+  check_contains(lines[3], {"2. 18.0 us (15.0%) lost: matmul at 40% of its ceiling"});
+  check_contains(lines[4], {"3. 13.0 us (10.8%) lost: exposed communication"});
 }
 
 TEST_CASE("trace: PyTorch's kernels are tied by their calls, and a step starts when the last is done") {
@@ -200,8 +200,10 @@ TEST_CASE("trace: a loss names a real setting that the run does not have already
       {"mlp", "nf4_dequantize", {}, 1, "method=lora"},
       {"mlp", "nf4_dequantize", {{"memory.tokens_per_pass", "512"}}, 2, "memory.tokens_per_pass=1024"},
       {"mlp", "matmul", {{"cuda.matmul", "portable"}}, 1, "cuda.matmul=auto"},
-      {"mlp", "matmul", {{"cuda.matmul", "auto"}}, 1, ""},
+      {"self_attn", "attention", {{"cuda.attention", "auto"}}, 1, ""},
       {"self_attn", "attention", {{"cuda.attention", "portable"}}, 1, "cuda.attention=auto"},
+      {"mlp", "matmul", {{"batch_size", "4"}}, 1, "batch_size=8"},
+      {"mlp", "swiglu", {{"batch_size", "4"}}, 1, ""},
       {"mlp", "dropout", {}, 1, "lora.dropout=0"},
       {"optimizer", "adamw", {{"optimizer.state_dtype", "fp32"}}, 1, "optimizer.state_dtype=bf16"},
       {"optimizer", "adamw", {{"optimizer.state_dtype", "int8"}}, 1, ""},
@@ -220,6 +222,7 @@ TEST_CASE("trace: a loss names a real setting that the run does not have already
       t.range(fmt::format("pass {}", pass), at, at + 100);
       const int range = t.range(c.range, at + 1, at + 99);
       if (*c.op != 0) t.kernel("k", t.op(c.op, at + 2, at + 3, 1e6), at + 2, at + 99);
+      t.kernel("k", t.op("attention", at + 99, at + 100, 0, 0, /*rows=*/64), at + 99, at + 100);
       if (is_collective(c.range)) t.kernel("ncclKernel", range, at + 2, at + 99);
     }
     CHECK(largest_losses(analyzed(t)).at(0).setting == c.wanted);

@@ -47,14 +47,16 @@ function showSplit() {
   if (shown.length < steps.length) byId("steps").append(element("span.soft", `and ${steps.length - shown.length} more`));
 }
 
-function lossCard(loss, index) {
-  return element(
+function lossCard({ what, time_us: time, setting, advice }, index) {
+  const card = element(
     "section",
-    element("p.cost", element("b", formatTime(loss.time_us)), element("span.soft", `${ofStep(loss.time_us)} of the step`)),
-    element("h3", `Loss ${index + 1}: ${loss.what}`),
-    element("p", loss.setting ? element("code", loss.setting) : "No setting helps:"),
-    element("p.advice", `${loss.advice}.`),
+    element("p.cost", element("b", formatTime(time)), element("span.soft", `${ofStep(time)} of the step is lost`)),
+    element("h3", `${index + 1}. ${what}`),
   );
+  if (advice) {
+    card.append(element("p", setting ? element("code", setting) : "No setting helps:"), element("p.advice", `${advice}.`));
+  }
+  return card;
 }
 
 function workRow(selector, label, work, color) {

@@ -42,6 +42,8 @@ changes.forEach((change, i) => {
   kind.category.live[i] += bytes;
   totals[i] = (i > 0 ? totals[i - 1] : 0) + bytes;
 });
+// The instants of time 0 only add up what was there already.
+const leastLive = totals.reduce((least, total, i) => (times[i + 1] === 0 ? least : Math.min(least, total)), peak.bytes);
 
 const chart = byId("chart");
 let view = { begin: 0, end: duration };
@@ -96,11 +98,13 @@ class Painter {
     this.right = MARGIN.left + plotWidth();
     this.top = spanRows * SPAN_HEIGHT + 6;
     this.bottom = chart.clientHeight - MARGIN.bottom;
-    this.most = Math.max(peak.bytes, 1) * 1.1;
+    const range = Math.max(peak.bytes - (byId("from-zero").checked ? 0 : leastLive), 1);
+    this.least = Math.max(peak.bytes - 1.1 * range, 0);
+    this.most = peak.bytes + 0.1 * range;
   }
 
   yOf(bytes) {
-    return this.bottom - (bytes / this.most) * (this.bottom - this.top);
+    return this.bottom - (Math.max(bytes - this.least, 0) / (this.most - this.least)) * (this.bottom - this.top);
   }
 
   box(color, x, y, width, height, opacity = 1) {
@@ -117,11 +121,12 @@ class Painter {
   }
 
   axes() {
-    const byteUnit = 1024 ** Math.floor(Math.log2(this.most) / 10);
-    const byteStep = Math.max(roundStep(this.most / byteUnit / 6) * byteUnit, 1);
-    for (let bytes = 0; bytes <= this.most; bytes += byteStep) {
+    const byteUnit = 1024 ** Math.floor(Math.log2(Math.max(this.most, 1)) / 10);
+    const byteStep = Math.max(roundStep((this.most - this.least) / byteUnit / 8) * byteUnit, 1);
+    const byteName = formatBytes(byteUnit).split(" ")[1];
+    for (let bytes = Math.ceil(this.least / byteStep) * byteStep; bytes <= this.most; bytes += byteStep) {
       this.box("--line", MARGIN.left, Math.round(this.yOf(bytes)), plotWidth(), 1);
-      this.text("--soft", formatBytes(bytes), MARGIN.left - 8, this.yOf(bytes), "right");
+      this.text("--soft", `${+(bytes / byteUnit).toFixed(4)} ${byteName}`, MARGIN.left - 8, this.yOf(bytes), "right");
     }
     const step = roundStep(((view.end - view.begin) * 110) / plotWidth());
     const [unit, name] = view.end >= 2e9 ? [1e9, "s"] : view.end >= 2e6 ? [1e6, "ms"] : [1e3, "µs"];
@@ -304,6 +309,7 @@ chart.onkeydown = (event) => {
 };
 chart.ondblclick = byId("zoom-out").onclick = () => setView(0, duration);
 byId("to-peak").onclick = () => choose({ instant: peak.change });
+byId("from-zero").onchange = draw;
 byId("fold").onchange = byId("filter").oninput = showInstant;
 byId("more-tensors").onclick = () => {
   rowsShown *= 10;
