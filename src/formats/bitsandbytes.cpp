@@ -7,6 +7,7 @@
 #include "temper/core/error.hpp"
 #include "temper/core/json_field.hpp"
 #include "temper/core/text.hpp"
+#include "temper/device/nf4.hpp"
 #include "temper/device/op_arguments.hpp"
 
 // A matrix X is the tensors X (its codes), X.absmax, X.quant_map and X.quant_state.bitsandbytes__nf4 (JSON text),
@@ -17,36 +18,6 @@ namespace {
 constexpr std::string_view kStateInfix = ".quant_state.bitsandbytes__";
 constexpr int64_t kMaxStateBytes = 4 * kKiB;
 constexpr int64_t kMaxMatrixSide = 1 << 24;
-
-constexpr std::array<float, 16> kStandardCodes{-1.0F,
-                                               -0.6961928009986877F,
-                                               -0.5250730514526367F,
-                                               -0.39491748809814453F,
-                                               -0.28444138169288635F,
-                                               -0.18477343022823334F,
-                                               -0.09105003625154495F,
-                                               0.0F,
-                                               0.07958029955625534F,
-                                               0.16093020141124725F,
-                                               0.24611230194568634F,
-                                               0.33791524171829224F,
-                                               0.44070982933044434F,
-                                               0.5626170039176941F,
-                                               0.7229568362236023F,
-                                               1.0F};
-
-// 0, 1, and for i from 0 to 6, ±10^(i - 6) times the middles of 2^i equal slices of [0.1, 1].
-std::vector<float> standard_nested_codes() {
-  std::vector<float> table{0, 1};
-  for (int i = 0; i <= 6; ++i) {
-    for (int slice = 0; slice < 1 << i; ++slice) {
-      const auto value = static_cast<float>(std::pow(10.0, i - 6) * (0.1 + 0.9 * (slice + 0.5) / (1 << i)));
-      table.insert(table.end(), {value, -value});
-    }
-  }
-  std::ranges::sort(table);
-  return table;
-}
 
 std::string place_of(const StoredTensor& tensor) {
   return fmt::format("{}: tensor {}", tensor.file->path().string(), quote(tensor.name));
@@ -73,7 +44,7 @@ class Nf4Parts {
     return list;
   }
 
-  // The kernels have their own copy. The writer worked its table out in fp32, so the last bits may differ.
+  // The kernels use their own table. The writer's last bits depend on its machine's arithmetic.
   void take_table(std::string_view suffix, std::span<const float> standard) {
     const StoredTensor table = take_list(suffix, "F32", std::ssize(standard));
     std::vector<float> values(standard.size());
@@ -138,11 +109,10 @@ StoredNf4 take_nf4_matrix(Nf4Parts parts) {
                      format_count(matrix.codes.bytes), describe_json(matrix.shape), format_count(ceil_div(values, 2)));
   }
   matrix.scales = parts.take_list(".absmax", nested ? "U8" : "F32", blocks);
-  parts.take_table(".quant_map", kStandardCodes);
+  parts.take_table(".quant_map", kNf4CodeBook);
   if (nested) {
-    static const std::vector<float> kNestedCodes = standard_nested_codes();
     matrix.nested = parts.take_list(".nested_absmax", "F32", ceil_div(blocks, kNf4NestedBlock));
-    parts.take_table(".nested_quant_map", kNestedCodes);
+    parts.take_table(".nested_quant_map", kNf4ScaleCodeBook);
     matrix.offset = static_cast<float>(state["nested_offset"].number());
   }
   return matrix;
