@@ -64,6 +64,10 @@ TEST_CASE("golden: training gives the results of transformers and PEFT, however 
       {"lora-all", "all seven targets under a tied head, clipped on some steps only"},
       {"lora-subset", "part of each fused matrix, transformers 5's config.json"},
       {"lora-rslora", "the other targets, an odd rank scaled by its root, max_steps"},
+      {"full-llama-biases", "a bias on all seven matrices, which does not decay"},
+      {"full-mistral", "a window in every layer, shorter than the rows"},
+      {"full-qwen2", "q, k and v biases, and a window from max_window_layers on"},
+      {"full-qwen3-mixed", "head norms, attention_bias, a head_dim of its own, layer_types"},
   };
   for (const auto& item : cases) {
     INFO(fmt::format("{}: {}", item.name, item.why));
