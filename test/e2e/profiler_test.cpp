@@ -3,6 +3,7 @@
 
 #include "temper/core/error.hpp"
 #include "test/support/profile.hpp"
+#include "test/support/ranks.hpp"
 
 namespace temper::testing {
 namespace {
@@ -155,6 +156,31 @@ wait $!)sh";
   const int end = std::stoi(windows.begin()->substr(std::string("iteration-").size()));
   CHECK(recorded_windows(run / "profiling_outputs") == fmt::format("{}: {} {}", end, end - 2, end - 1));
   CHECK(result.err.find(fmt::format("SIGUSR1: recording ProfilerStep#{} to", end - 2)) != std::string::npos);
+}
+
+TEST_CASE("profiler: mpirun passes SIGUSR1 to every rank" * skip_without_mpirun()) {
+  TinyRun tiny;
+  const fs::path run = tiny.dir() / "run";
+  const char* script = R"sh(run=$1; shift
+"$@" 2>"$run.log" &
+job=$!
+await() { for _ in $(seq 600); do "$@" >/dev/null 2>&1 && return; sleep 0.05; done; return 1; }
+await grep '^step ' "$run.log" && kill -USR1 $job &&
+  await sh -c 'ls "$0"/*/*/report.html "$0"/*/*/rank1_key_averages.txt' "$run"
+status=$?
+kill $job
+wait $job
+cat "$run.log" >&2
+exit $status)sh";
+  const ProgramResult result = run_program(Words{"sh", "-c", script, "sh", run} + mpirun(2) +
+                                           Words{"./train", tiny.config(), "output_dir=" + run.string(), "threads=1",
+                                                 "epochs=100000", "log_every_n_steps=20"});
+  REQUIRE_MESSAGE(result.status == 0, result.err);
+  std::multiset<std::string> traces;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(run / "profiling_outputs")) {
+    if (entry.path().extension() == ".gz") traces.insert(entry.path().filename());
+  }
+  CHECK(traces == std::multiset<std::string>{"rank0.pt.trace.json.gz", "rank1.pt.trace.json.gz"});
 }
 
 TEST_CASE("profiler: at its memory limit a window ends early, and says so") {

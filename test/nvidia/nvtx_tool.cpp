@@ -22,8 +22,8 @@ int NVTX_API on_pop() {
 
 }  // namespace
 
-extern "C" int InitializeInjectionNvtx2(
-    NvtxGetExportTableFunc_t export_table) {  // NOLINT(readability-identifier-naming)
+// NOLINTNEXTLINE(readability-identifier-naming): NVTX calls it by this name
+extern "C" int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t export_table) {
   const auto* callbacks = static_cast<const NvtxExportTableCallbacks*>(export_table(NVTX_ETID_CALLBACKS));
   NvtxFunctionTable table = nullptr;
   unsigned size = 0;
