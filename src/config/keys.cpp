@@ -35,20 +35,24 @@ std::string_view with_synthetic_data(const Config& c) {
 
 std::string_view on_cpu(const Config& c) { return c.device == DeviceChoice::cpu ? "with device = cpu" : ""; }
 
-}  // namespace
+using enum RealRange;
 
-std::vector<Key> bind_keys(Config& c) {
-  std::vector<Key> keys;
-  const auto key = [&](std::string_view name, Field field, std::string_view default_value, std::string_view meaning,
-                       KeyTraits traits = {}) {
+// Where, how fast or how verbosely: not what is computed.
+constexpr KeyTraits kAnyJob{.identifies_job = false};
+
+struct KeyAdder {
+  std::vector<Key>& keys;
+
+  void operator()(std::string_view name, Field field, std::string_view default_value, std::string_view meaning,
+                  KeyTraits traits = {}) const {
     keys.push_back({std::string(name), std::move(field), default_value, meaning, traits});
-  };
-  using enum RealRange;
-  const KeyTraits any_job{.identifies_job = false};  // where, how fast or how verbosely: not what is computed
+  }
+};
 
+void add_run_keys(KeyAdder key, Config& c) {
   key("output_dir", path(c.output_dir), "", "Where the run writes its config, metrics and result.",
       {.unset_means = "a numbered folder in runs/, named after the config", .identifies_job = false});
-  key("overwrite", boolean(c.overwrite), "false", "Whether to replace an earlier run in output_dir.", any_job);
+  key("overwrite", boolean(c.overwrite), "false", "Whether to replace an earlier run in output_dir.", kAnyJob);
   key("method", choice(c.method, {"lora", "qlora", "full"}), "lora",
       "Train LoRA adapters, LoRA adapters on a base held in 4-bit NF4, or every weight.");
   key("device", choice(c.device, {"auto", "cuda", "cpu"}), "auto", "auto is a GPU if there is one, else the CPU.");
@@ -75,10 +79,12 @@ std::vector<Key> bind_keys(Config& c) {
       {.unset_means = "the model's limit, at most 4096"});
   key("clip_grad_norm", real(c.clip_grad_norm, non_negative), "1.0",
       "Scales the gradient down to this L2 norm when it is larger. 0 is off.");
-  key("log_every_n_steps", integer(c.log_every_n_steps, {1}), "1", "How often a step's metrics are written.", any_job);
+  key("log_every_n_steps", integer(c.log_every_n_steps, {1}), "1", "How often a step's metrics are written.", kAnyJob);
   key("log_memory_every_n_steps", integer(c.log_memory_every_n_steps, {1}), "100",
-      "How often the detailed memory report is printed.", any_job);
+      "How often the detailed memory report is printed.", kAnyJob);
+}
 
+void add_model_keys(KeyAdder key, Config& c) {
   key("model.path", path(c.model.path), "", "A Hugging Face model: a folder, or a name on the hub.",
       {.unset_means = "required, unless model.preset is set"});
   key("model.revision", text(c.model.revision), "main", "The branch, tag or commit of a model on the hub.",
@@ -101,7 +107,9 @@ std::vector<Key> bind_keys(Config& c) {
   key("quantization.double_quant", boolean(c.quantization.double_quant), "true",
       "Whether NF4's block scales are themselves held in 8 bits: 4.13 bits a weight, against 4.5.",
       {.idle = without_nf4});
+}
 
+void add_data_keys(KeyAdder key, Config& c) {
   key("dataset.path", path(c.dataset.path), "", "A file, glob or folder, or a data set's name on the hub.",
       {.unset_means = "required, unless dataset.format is synthetic"});
   key("dataset.format",
@@ -128,7 +136,9 @@ std::vector<Key> bind_keys(Config& c) {
       "Whether the prompt counts in the loss, as the response does.");
   key("dataset.synthetic_rows", integer(c.dataset.synthetic_rows, {1, 100 * kMaxCount}), "1024",
       "Rows in a synthetic data set.", {.idle = with_real_data});
+}
 
+void add_optimizer_keys(KeyAdder key, Config& c) {
   key("optimizer.name", choice(c.optimizer.name, {"adamw"}), "adamw", "AdamW, as in PyTorch.");
   key("optimizer.lr", real(c.optimizer.lr, non_negative), "3e-4", "The learning rate at the schedule's peak.",
       {.default_for_full = "2e-5"});
@@ -145,19 +155,21 @@ std::vector<Key> bind_keys(Config& c) {
       "How the learning rate goes on after the warm-up, as in transformers. cosine and linear fall to 0.");
   key("lr_scheduler.warmup_steps", integer(c.lr_scheduler.warmup_steps, {0}), "0",
       "Steps over which the learning rate rises from 0.");
+}
 
+void add_placement_keys(KeyAdder key, Config& c) {
   key("parallel.strategy", choice(c.parallel.strategy, {"fsdp", "ddp"}), "fsdp",
       "fsdp shards weights, gradients and optimizer state over the data ranks; with ddp each holds them whole.",
-      any_job);
+      kAnyJob);
   key("parallel.replicas", integer(c.parallel.replicas, {1, kMaxCount}), "1",
-      "Groups of ranks that each hold one sharded copy of the model. Ranks = replicas x shards x tensor.", any_job);
+      "Groups of ranks that each hold one sharded copy of the model. Ranks = replicas x shards x tensor.", kAnyJob);
   key("parallel.tensor", integer(c.parallel.tensor, {1, kMaxCount}), "1",
-      "Ranks over which each layer's heads and MLP are split.", any_job);
+      "Ranks over which each layer's heads and MLP are split.", kAnyJob);
   key("parallel.keep_gathered", choice(c.parallel.keep_gathered, {"auto", "always", "never"}), "auto",
       "Whether gathered weights stay in memory until they change. auto keeps them if that costs no recomputation.",
       {.idle = with_ddp, .identifies_job = false});
   key("parallel.timeout_seconds", integer(c.parallel.timeout_seconds, {1, kMaxCount}), "600",
-      "How long a rank may be silent before all ranks give up.", any_job);
+      "How long a rank may be silent before all ranks give up.", kAnyJob);
 
   key("memory.tokens_per_pass", integer(c.memory.tokens_per_pass, {2, kMaxTokens}), "",
       "The most tokens in one forward and backward pass. It changes memory and speed, not the result.",
@@ -165,47 +177,61 @@ std::vector<Key> bind_keys(Config& c) {
   key("memory.recompute", choice(c.memory.recompute, {"auto", "none", "selective", "full"}), "auto",
       "What backward computes again: selective, norms and SwiGLU; full, all but each block's input. auto is the least "
       "that fits.",
-      any_job);
+      kAnyJob);
   key("memory.offload_activations", boolean(c.memory.offload_activations), "false",
-      "Whether saved activations wait in host memory between forward and backward.", any_job);
+      "Whether saved activations wait in host memory between forward and backward.", kAnyJob);
   key("memory.offload_optimizer", boolean(c.memory.offload_optimizer), "false",
-      "Whether the optimizer's moments live in host memory.", any_job);
+      "Whether the optimizer's moments live in host memory.", kAnyJob);
   key("memory.limit", byte_size(c.memory.limit), "", "The memory that the run may use on its device.",
       {.unset_means = "the device's total memory"});
+}
 
+void add_profiler_keys(KeyAdder key, Config& c) {
   key("profiler.enabled", boolean(c.profiler.enabled), "false",
-      "Whether steps are profiled on a schedule. SIGUSR1 profiles one window either way.", any_job);
-  key("profiler.cpu", boolean(c.profiler.cpu), "true", "Whether the trace has the host's ops.", any_job);
+      "Whether steps are profiled on a schedule. SIGUSR1 profiles one window either way.", kAnyJob);
+  key("profiler.cpu", boolean(c.profiler.cpu), "true", "Whether the trace has the host's ops.", kAnyJob);
   key("profiler.cuda", boolean(c.profiler.cuda), "true", "Whether the trace has CUDA calls, kernels and copies.",
-      any_job);
+      kAnyJob);
   key("profiler.output_dir", path(c.profiler.output_dir), "", "Where each window's iteration-N folder goes.",
       {.unset_means = "profiling_outputs in output_dir", .identifies_job = false});
   key("profiler.profile_memory", boolean(c.profiler.profile_memory), "false",
-      "Writes a memory timeline, and turns on with_stack and record_shapes.", any_job);
+      "Writes a memory timeline, and turns on with_stack and record_shapes.", kAnyJob);
   key("profiler.with_stack", boolean(c.profiler.with_stack), "false", "Writes folded stacks, by model structure.",
-      any_job);
+      kAnyJob);
   key("profiler.record_shapes", boolean(c.profiler.record_shapes), "true", "Records each op's shapes and dtypes.",
-      any_job);
+      kAnyJob);
   key("profiler.with_flops", boolean(c.profiler.with_flops), "false", "Adds each op's total FLOPs to the key averages.",
-      any_job);
+      kAnyJob);
   key("profiler.step_on", choice(c.profiler.step_on, {"optimizer_step", "micro_batch"}), "optimizer_step",
-      "What the schedule counts. A micro-batch is one pass.", any_job);
+      "What the schedule counts. A micro-batch is one pass.", kAnyJob);
   key("profiler.memory_limit", byte_size(c.profiler.memory_limit), "256MiB",
-      "The host memory that one window's records may take. What does not fit is cut, with a warning.", any_job);
+      "The host memory that one window's records may take. What does not fit is cut, with a warning.", kAnyJob);
   key("profiler.schedule.wait", integer(c.profiler.schedule.wait, {0, kMaxCount}), "5",
-      "Idle steps at the start of each cycle. Also spelt profiler.wait_steps.", any_job);
+      "Idle steps at the start of each cycle. Also spelt profiler.wait_steps.", kAnyJob);
   key("profiler.schedule.warmup", integer(c.profiler.schedule.warmup, {0, kMaxCount}), "5",
-      "Steps that are traced and then discarded. Also spelt profiler.warmup_steps.", any_job);
+      "Steps that are traced and then discarded. Also spelt profiler.warmup_steps.", kAnyJob);
   key("profiler.schedule.active", integer(c.profiler.schedule.active, {1, kMaxCount}), "2",
-      "Steps that are recorded. Also spelt profiler.active_steps.", any_job);
+      "Steps that are recorded. Also spelt profiler.active_steps.", kAnyJob);
   key("profiler.schedule.repeat", integer(c.profiler.schedule.repeat, {0, kMaxCount}), "1",
-      "Cycles. 0 repeats for ever. Also spelt profiler.num_cycles.", any_job);
+      "Cycles. 0 repeats for ever. Also spelt profiler.num_cycles.", kAnyJob);
+}
 
+void add_cuda_keys(KeyAdder key, Config& c) {
   key("cuda.matmul", choice(c.cuda.matmul, {"auto", "cublaslt", "portable"}), "auto",
       "auto is cuBLASLt, falling back to Temper's portable kernel. cublaslt makes any fallback an error.",
       {.idle = on_cpu});
   key("cuda.attention", choice(c.cuda.attention, {"auto", "cudnn", "portable"}), "auto",
       "auto is cuDNN, falling back to Temper's portable kernel. cudnn makes any fallback an error.", {.idle = on_cpu});
+}
+
+}  // namespace
+
+std::vector<Key> bind_keys(Config& config) {
+  std::vector<Key> keys;
+  for (const auto add : {add_run_keys, add_model_keys, add_data_keys, add_optimizer_keys, add_placement_keys,
+                         add_profiler_keys, add_cuda_keys}) {
+    add({keys}, config);
+  }
   return keys;
 }
 
