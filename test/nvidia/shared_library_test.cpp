@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "kernels/cuda/nccl_api.hpp"
 #include "test/support/support.hpp"
 
 namespace temper::cuda {
@@ -97,6 +98,21 @@ TEST_CASE("shared_library: says why there is none") {
   CHECK(library.path() == sound);
   CHECK_THROWS_WITH_AS(library.function<void()>("absent"), doctest::Contains("no function absent"), LibraryError);
   CHECK_THROWS_WITH_AS(library.neighbour("libabsent.so"), doctest::Contains("lib64/libabsent.so"), LibraryError);
+}
+
+bool has_nccl() {
+  try {
+    SharedLibrary::find({"libnccl.so.2"}, "");
+    return true;
+  } catch (const LibraryError&) {
+    return false;
+  }
+}
+
+TEST_CASE("real NCCL: has every function that we call" * testing::skip_unless(has_nccl(), "NCCL is missing")) {
+  const NcclApi nccl = open_nccl_api();
+  testing::check_contains(nccl.description, {"NCCL 2.", "libnccl.so.2"});
+  CHECK(std::string(nccl.error_string(kNcclSuccess)) == "no error");
 }
 
 }  // namespace

@@ -2,16 +2,23 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ctime>
 #include <deque>
 
 #include "src/parallel/cores.hpp"
 #include "src/parallel/launcher.hpp"
+#include "src/parallel/mpi_api.hpp"
 #include "src/parallel/rank_list.hpp"
 #include "temper/core/numeric.hpp"
 #include "temper/cpu/backend.hpp"
 #include "temper/parallel/mesh.hpp"
 #include "temper/parallel/world.hpp"
 #include "test/support/ranks.hpp"
+
+#if __has_include(<mpi.h>)
+#define OMPI_SKIP_MPICXX
+#include <mpi.h>
+#endif
 
 namespace temper::testing {
 namespace {
@@ -90,6 +97,40 @@ world::CoreGrant pinned_to(int first, int count, int quota = 0) {
 
 }  // namespace
 
+#ifdef OPEN_MPI
+
+#define TEMPER_SPELLING(...) #__VA_ARGS__
+#define TEMPER_EXPANSION(macro) TEMPER_SPELLING(macro)
+
+TEST_CASE("parallel: our declarations agree with mpi.h") {
+  using mpi::Api;
+  CHECK(std::is_same_v<decltype(Api::get_library_version), decltype(&MPI_Get_library_version)>);
+  CHECK(std::is_same_v<decltype(Api::error_string), decltype(&MPI_Error_string)>);
+  CHECK(std::is_same_v<decltype(Api::init_thread), decltype(&MPI_Init_thread)>);
+  CHECK(std::is_same_v<decltype(Api::finalize), decltype(&MPI_Finalize)>);
+  CHECK(std::is_same_v<decltype(Api::abort), decltype(&MPI_Abort)>);
+  CHECK(std::is_same_v<decltype(Api::comm_set_errhandler), decltype(&MPI_Comm_set_errhandler)>);
+  CHECK(std::is_same_v<decltype(Api::comm_rank), decltype(&MPI_Comm_rank)>);
+  CHECK(std::is_same_v<decltype(Api::comm_size), decltype(&MPI_Comm_size)>);
+  CHECK(std::is_same_v<decltype(Api::isend), decltype(&MPI_Isend)>);
+  CHECK(std::is_same_v<decltype(Api::irecv), decltype(&MPI_Irecv)>);
+  CHECK(std::is_same_v<decltype(Api::iprobe), decltype(&MPI_Iprobe)>);
+  CHECK(std::is_same_v<decltype(Api::test), decltype(&MPI_Test)>);
+  CHECK(std::is_same_v<decltype(Api::get_count), decltype(&MPI_Get_count)>);
+  CHECK(mpi::kSuccess == MPI_SUCCESS);
+  CHECK(mpi::kThreadSerialized == MPI_THREAD_SERIALIZED);
+  CHECK(mpi::kLongestText >= std::max(MPI_MAX_ERROR_STRING, MPI_MAX_LIBRARY_VERSION_STRING));
+  CHECK(sizeof(mpi::StatusStorage) == sizeof(MPI_Status));
+  CHECK(alignof(mpi::StatusStorage) >= alignof(MPI_Status));
+  check_contains(TEMPER_EXPANSION(MPI_COMM_WORLD), {"ompi_mpi_comm_world"});
+  check_contains(TEMPER_EXPANSION(MPI_BYTE), {"ompi_mpi_byte"});
+  check_contains(TEMPER_EXPANSION(MPI_ERRORS_RETURN), {"ompi_mpi_errors_return"});
+}
+
+#else
+TEST_CASE("parallel: our declarations agree with mpi.h" * skip_unless(false, "Open MPI's mpi.h is missing")) {}
+#endif
+
 TEST_CASE("parallel: collectives give the fp32 sum in order of rank, bit for bit" * skip_without_mpirun()) {
   SUBCASE("two ranks") { expect_success(run_on_ranks(2, check_whole_world)); }
   SUBCASE("three ranks") { expect_success(run_on_ranks(3, check_whole_world)); }
@@ -146,6 +187,26 @@ TEST_CASE("parallel: hosts broadcast, gather, exchange and take turns" * skip_wi
     CHECK(times[0] < std::min(times[1], times[2]));
   });
   expect_success(job);
+}
+
+TEST_CASE("parallel: a slow rank is waited for, asleep, but ranks that wait for each other are not" *
+          skip_without_mpirun()) {
+  SUBCASE("slow") {
+    const auto body = [] {
+      if (world::rank() == 0) sleep(3);
+      const std::clock_t before = std::clock();
+      world::barrier("a long save");
+      CHECK(std::clock() - before < CLOCKS_PER_SEC / 2);
+    };
+    expect_success(run_on_ranks(2, body, 2));
+  }
+  SUBCASE("in a circle") {
+    const auto body = [] { world::rank() == 0 ? world::barrier("a barrier") : world::broadcast({}, "a broadcast"); };
+    const ProgramResult job = run_on_ranks(2, body, 1);
+    CHECK(job.status == 1);
+    check_contains(job.err, {"every rank has been waiting for another for 1 s", "rank 0 was waiting for a barrier (rank 1)",
+                             "rank 1 was waiting for a broadcast (rank 0)"});
+  }
 }
 
 TEST_CASE("parallel: a mesh's shape follows from the keys, or they are refused with values that would do") {

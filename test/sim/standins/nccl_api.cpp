@@ -200,7 +200,8 @@ int queue_collective(NcclCall::Kind kind, const void* from, void* to, size_t cou
   for (const int member : comm->members) call.places.push_back(++nccl_state().shared_with[member]);
   const int64_t order = ++nccl_state().queued;
   comm->not_begun.push_back({order});
-  sim::enqueue(stream, "ncclDevKernel_Simulated", [=] { run_collective(*comm, call, order); });
+  const char* const kernels[] = {"ncclDevKernel_AllReduce", "ncclDevKernel_AllGather", "ncclDevKernel_ReduceScatter"};
+  sim::enqueue(stream, kernels[static_cast<int>(kind)], [=] { run_collective(*comm, call, order); });
   comm->not_begun.back().mark = sim::mark_of(stream);
   return kNcclSuccess;
 }
