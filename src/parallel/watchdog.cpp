@@ -27,6 +27,7 @@ constexpr Seconds kSuspiciousSilence = 0.6s;  // enough to name a rank when the 
 constexpr Seconds kWaitForLikeFailures = 0.5s;
 constexpr Seconds kWaitForRankZero = 3s;
 constexpr size_t kMostLinesOfAKind = 8;
+constexpr int kRunFailedStatus = 1;
 constexpr int kTerminatedStatus = 128 + SIGTERM;
 
 // What the rank's other threads tell the watchdog's.
@@ -100,12 +101,12 @@ class Watchdog {
   }
 
   void run() {
-    Deadline alive(settings_.timeout + 10s, 1, "a call to MPI did not return");
+    Deadline alive(settings_.timeout + 10s, kRunFailedStatus, "a call to MPI did not return");
     while (!parted()) {
       alive.renew();
       const Seconds step = rest();
       listen(step);
-      if (failures_.empty()) judge(step);
+      if (!failures_.contains(rank_)) judge(step);
       if (!failures_.empty()) settle_failures(step);
       speak(step);
     }
@@ -173,10 +174,10 @@ class Watchdog {
       const std::vector<int> lost = silent_for(kSuspiciousSilence);
       give_up(kTerminatedStatus, "ended by SIGTERM" + (lost.empty() ? "" : ", after losing " + name_ranks(lost)));
     } else if (!silent_for(settings_.timeout).empty()) {
-      give_up(1, fmt::format("nothing came from {} for {}: stopped, dead or cut off",
+      give_up(kRunFailedStatus, fmt::format("nothing came from {} for {}: stopped, dead or cut off",
                              name_ranks(silent_for(settings_.timeout - 2 * kHeartbeatInterval)), limit));
     } else if (rank_ == 0 && standstill_after(step) >= settings_.timeout) {
-      give_up(1, fmt::format("every rank has been waiting for another for {}", limit));
+      give_up(kRunFailedStatus, fmt::format("every rank has been waiting for another for {}", limit));
     }
   }
 
@@ -188,7 +189,7 @@ class Watchdog {
     return ranks;
   }
 
-  // A silent rank's last heartbeat says nothing of now.
+  // How long every rank has been waiting with no wait ending. A silent rank is the other rule's business.
   Seconds standstill_after(Seconds step) {
     bool all_waiting = !own_.text.empty();
     uint64_t waits = own_.number;
@@ -233,8 +234,11 @@ class Watchdog {
 
   void print_failures() const {
     std::map<int, std::string> messages;
+    const Note& first = failures_.begin()->second;
     for (const auto& [rank, note] : failures_) {
-      if (messages.empty() || note.number != kTerminatedStatus) messages[rank] = note.text;
+      // Ranks that refuse one input, or get one signal, differ only in such things as their GPU's name.
+      const bool repeats = note.number == first.number && note.number != kRunFailedStatus;
+      if (!repeats || note.text == first.text) messages[rank] = note.text;
     }
     for (const auto& [message, ranks] : group_by_text(messages)) {
       log::info("{}error: {}", std::ssize(ranks) == settings_.place.ranks ? "" : name_ranks(ranks) + ": ", message);
@@ -283,7 +287,7 @@ void watch(const Settings& settings) {
     if (board().failure) log::line_from_any_rank("error: " + board().failure->text);
     log::line_from_any_rank(fmt::format("error: lost touch with another rank{}: {}",
                                         wait.empty() ? "" : " while waiting for " + wait, error.what()));
-    _exit(1);
+    _exit(kRunFailedStatus);
   }
 }
 

@@ -23,6 +23,8 @@ namespace {
 
 // Open MPI takes a moment to start and to stop, in which no heartbeat can be sent.
 constexpr std::chrono::seconds kLeastTimeForMpi(10);
+// Without MPI, rank 0 speaks this much sooner. If it has the same to say, the launcher ends the others meanwhile.
+constexpr std::chrono::seconds kHeadStart(3);
 
 struct Membership {
   bool tried_mpi = false;
@@ -69,7 +71,7 @@ int meet(const Launch& launch, std::chrono::seconds timeout) {
   if (launch.ranks > 1) {
     membership.mpi_limit = std::max(timeout, kLeastTimeForMpi);
     start_mpi(launch, timeout,
-              Deadline(membership.mpi_limit, 1,
+              Deadline(membership.mpi_limit + (launch.rank == 0 ? std::chrono::seconds(0) : kHeadStart), 1,
                        fmt::format("gave up waiting for all {} ranks to start after {} s (parallel.timeout_seconds)",
                                    launch.ranks, membership.mpi_limit.count())));
     expect_same_build();
@@ -134,7 +136,7 @@ void fail(int status, const std::string& message) {
     }
   }
   if (watchdog::running()) watchdog::fail(status, message);
-  if (launch.rank != 0) sleep(3);  // if rank 0 has the same to say, the launcher ends this one meanwhile
+  if (launch.rank != 0) sleep(kHeadStart.count());
   log::line_from_any_rank("error: " + message);
   std::fflush(stdout);
   _exit(status);
