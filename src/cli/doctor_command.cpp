@@ -109,7 +109,6 @@ Backend open_gpu(int device, const Examination& examination) {
 
 // As in training, each rank has one device.
 bool examine_as_rank(int gpus, const Examination& examination) {
-  if (on_every_rank(gpus > 0) != (gpus > 0)) throw InputError("this rank has a GPU, but some other rank has none");
   return on_every_rank(
       examine(gpus > 0 ? open_gpu(world::local_rank() % gpus, examination) : open_cpu_backend(world::own_cores()),
               examination));

@@ -4,6 +4,7 @@
 
 #include "src/parallel/mpi_transport.hpp"
 #include "src/parallel/nccl_session.hpp"
+#include "src/parallel/rank_list.hpp"
 #include "temper/parallel/world.hpp"
 
 namespace temper {
@@ -44,8 +45,19 @@ Mesh build_mesh(MeshShape shape, int rank, Connect connect) {
 
 class Connector {
  public:
-  explicit Connector(Backend& backend)
-      : nccl_(backend.cuda_device >= 0 ? std::make_shared<NcclSession>(backend) : nullptr) {}
+  explicit Connector(Backend& backend) {
+    const std::vector<int> devices = world::gather(backend.cuda_device, "every rank to open its device");
+    std::vector<int> without_gpu;
+    for (int rank = 0; rank < world::size(); ++rank) {
+      if (devices[rank] < 0) without_gpu.push_back(rank);
+    }
+    if (without_gpu.empty()) {
+      nccl_ = std::make_shared<NcclSession>(backend);
+    } else if (without_gpu.size() < devices.size()) {
+      throw InputError("{} found no GPU, but the others did; set device=cuda to see why, or device=cpu",
+                       name_ranks(without_gpu));
+    }
+  }
 
   Communicator connect(RankGroup group) const {
     if (!nccl_) return {group.place(), group.size, Communicator::Library::mpi, make_mpi_transport(group.members())};

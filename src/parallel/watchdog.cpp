@@ -175,7 +175,7 @@ class Watchdog {
       give_up(kTerminatedStatus, "ended by SIGTERM" + (lost.empty() ? "" : ", after losing " + name_ranks(lost)));
     } else if (!silent_for(settings_.timeout).empty()) {
       give_up(kRunFailedStatus, fmt::format("nothing came from {} for {}: stopped, dead or cut off",
-                             name_ranks(silent_for(settings_.timeout - 2 * kHeartbeatInterval)), limit));
+                                            name_ranks(silent_for(settings_.timeout - 2 * kHeartbeatInterval)), limit));
     } else if (rank_ == 0 && standstill_after(step) >= settings_.timeout) {
       give_up(kRunFailedStatus, fmt::format("every rank has been waiting for another for {}", limit));
     }

@@ -36,13 +36,13 @@ Words training_words(const TinyRun& tiny) {
   return {"./train", tiny.config(), "output_dir=" + (tiny.dir() / "out").string()};
 }
 
-// Starts three ranks on a run with no end, and signals one of them once it is training.
+// Starts three ranks on a long run, and signals one of them once it is training.
 ProgramResult signal_a_rank(int rank, int signal, const Words& launcher) {
   const TinyRun tiny;
   const Words noting_pid{"sh", "-c", R"(echo $$ >"$0/pid$OMPI_COMM_WORLD_RANK"; exec "$@")", tiny.dir().path()};
-  auto job = std::async(std::launch::async, run_program,
-                        launcher + noting_pid + training_words(tiny) +
-                            Words{"epochs=1000000", "threads=1", "parallel.timeout_seconds=2"});
+  auto job = std::async(
+      std::launch::async, run_program,
+      launcher + noting_pid + training_words(tiny) + Words{"epochs=10000", "threads=1", "parallel.timeout_seconds=2"});
   const fs::path metrics = tiny.dir() / "out/metrics.jsonl";
   while (job.wait_for(std::chrono::milliseconds(20)) == std::future_status::timeout) {
     if (!fs::exists(metrics) || fs::is_empty(metrics)) continue;
@@ -56,8 +56,9 @@ ProgramResult signal_a_rank(int rank, int signal, const Words& launcher) {
 
 TEST_CASE("launch: a stopped rank is named, with what the others were waiting for" * skip_without_mpirun()) {
   for (const int rank : {2, 0}) {  // rank 0 is the one that usually speaks
-    expect_one_error(signal_a_rank(rank, SIGSTOP, patient_mpirun(3)), 1,
-                     {fmt::format("nothing came from rank {} for 2 s (parallel.timeout_seconds)", rank), "waiting for"});
+    expect_one_error(
+        signal_a_rank(rank, SIGSTOP, patient_mpirun(3)), 1,
+        {fmt::format("nothing came from rank {} for 2 s (parallel.timeout_seconds)", rank), "waiting for"});
   }
 }
 
@@ -80,7 +81,8 @@ TEST_CASE("launch: an error on every rank is printed once, and one rank's has it
 TEST_CASE("launch: ranks with different configs or builds are refused" * skip_without_mpirun()) {
   const TinyRun tiny;
   const Words first = patient_mpirun(1) + training_words(tiny) + Words{"threads=1", ":", "-np", "1"};
-  const ProgramResult job = run_program(first + training_words(tiny) + Words{"threads=2", "max_steps=1", "lora.rank=4"});
+  const ProgramResult job =
+      run_program(first + training_words(tiny) + Words{"threads=2", "max_steps=1", "lora.rank=4"});
   expect_one_error(job, 2, {"lora.rank is 4 here, but 8 on rank 0", "max_steps is 1 here, but unset on rank 0"});
   CHECK(occurrences(job.err, "threads") == 0);
 

@@ -153,6 +153,16 @@ TEST_CASE("parallel: each group of a mesh has its own members" * skip_without_mp
   }));
 }
 
+TEST_CASE("parallel: a mesh of GPUs and CPUs is refused" * skip_without_mpirun()) {
+  const ProgramResult job = run_on_ranks(2, [] {
+    Backend backend = open_cpu_backend(1);
+    if (world::rank() == 0) backend.cuda_device = 0;
+    connect_mesh({.shards = 2}, backend);
+  });
+  CHECK(job.status == 2);
+  check_contains(job.err, {"rank 1 found no GPU"});
+}
+
 TEST_CASE("parallel: hosts broadcast, gather, exchange and take turns" * skip_without_mpirun()) {
   const ProgramResult job = run_on_ranks(3, [] {
     const int rank = world::rank();
@@ -204,8 +214,9 @@ TEST_CASE("parallel: a slow rank is waited for, asleep, but ranks that wait for 
     const auto body = [] { world::rank() == 0 ? world::barrier("a barrier") : world::broadcast({}, "a broadcast"); };
     const ProgramResult job = run_on_ranks(2, body, 1);
     CHECK(job.status == 1);
-    check_contains(job.err, {"every rank has been waiting for another for 1 s", "rank 0 was waiting for a barrier (rank 1)",
-                             "rank 1 was waiting for a broadcast (rank 0)"});
+    check_contains(job.err,
+                   {"every rank has been waiting for another for 1 s", "rank 0 was waiting for a barrier (rank 1)",
+                    "rank 1 was waiting for a broadcast (rank 0)"});
   }
 }
 
