@@ -156,8 +156,8 @@ TEST_CASE("plan: NF4 is gathered packed, twice a pass, or if it can be kept only
   constexpr double kBlockBytes = 202'375'168 * 4.127 / 8;
   constexpr double kTableBytes = 2 * 32000 * 4096;
   constexpr double kAdapters = 17'891'328;
-  // The last block is still there when backward starts. Of what two ranks exchange, each sends half.
-  const double frozen = (63 * kBlockBytes + 2 * kTableBytes) / 2;
+  // The last block is still there when backward starts, and the first when forward does. Each of two ranks sends half.
+  const double frozen = (62 * kBlockBytes + 2 * kTableBytes) / 2;
   CHECK(streamed.work().weight_bytes == doctest::Approx(frozen + kAdapters * (2 + 2 + 4) / 2).epsilon(2e-3));
 
   const PlannedRecipe kept = plan_recipe("llama2_7b_qlora", "llama2-7b", job, 2);
