@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import load_file
 
@@ -54,3 +55,8 @@ def train(job: Job, work: Path, *overrides: str) -> Run:
 
 def tokenize(job: Job, work: Path) -> list[Row]:
     return [Row(**json.loads(line)) for line in _call("tokenize", _write_config(job, work)).splitlines()]
+
+
+def plan(job: Job, work: Path, *overrides: str) -> dict[str, Any]:
+    figures: dict[str, Any] = json.loads(_call("plan", _write_config(job, work), "device=cpu", "--json", *overrides))
+    return figures

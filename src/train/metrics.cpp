@@ -1,6 +1,7 @@
 #include "temper/train/metrics.hpp"
 
 #include <cmath>
+#include <fstream>
 
 #include "temper/core/text.hpp"
 #include "temper/parallel/world.hpp"
@@ -13,6 +14,15 @@ constexpr int64_t kMostSkippedInARow = 10;
 
 // JSON has no NaN.
 std::string json_number(double value) { return std::isfinite(value) ? fmt::format("{:.9g}", value) : "null"; }
+
+// getrusage() would count the memory of the process that started this one.
+std::string peak_resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word;) {
+    if (int64_t kibibytes = 0; word == "VmHWM:" && status >> kibibytes) return std::to_string(kibibytes * kKiB);
+  }
+  return "null";
+}
 
 double seconds_since(std::chrono::steady_clock::time_point start) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -77,11 +87,11 @@ void Metrics::log_step(const Step& step) {
   file_->write(
       fmt::format(R"({{"step": {}, "epoch": {}, "loss": {}, "grad_norm": {}, "lr": {}, "tokens": {}, "passes": {}, )"
                   R"("tokens_per_second": {:.6g}, "tflops_per_second": {:.6g}, "allocated_memory_bytes": {}, )"
-                  R"("peak_memory_bytes": {}, "reserved_memory_bytes": {}}})"
+                  R"("peak_memory_bytes": {}, "reserved_memory_bytes": {}, "peak_resident_bytes": {}}})"
                   "\n",
                   step.number, step.epoch, json_number(step.loss), json_number(step.gradient_norm), step.learning_rate,
                   step.tokens, step.passes, tokens_per_second, flops_ / seconds / 1e12, arena.live().total,
-                  arena.peak().total, arena.capacity()));
+                  arena.peak().total, arena.capacity(), peak_resident_bytes()));
   line_time_ = Clock::now();
   line_tokens_ = 0;
   flops_ = 0;

@@ -1,9 +1,4 @@
-#include <sys/resource.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <numeric>
 
 #include "temper/core/json.hpp"
 #include "temper/cpu/backend.hpp"
@@ -20,26 +15,6 @@ Json plan_of(const TinyRun& tiny, const Words& arguments) {
   const ProgramResult result = run_program(Words{"./train", "plan", tiny.config(), "--json"} + arguments);
   REQUIRE_MESSAGE(result.status == 0, result.err);
   return parse_json(result.out, "the plan");
-}
-
-// The most that the program ever had resident, in KiB.
-int64_t resident_peak(const TinyRun& tiny, const Words& overrides) {
-  Words words =
-      Words{"./train", tiny.config(), "output_dir=" + (tiny.dir() / "resident").string(), "overwrite=true"} + overrides;
-  std::vector<char*> argv;
-  for (std::string& word : words) argv.push_back(word.data());
-  argv.push_back(nullptr);
-  const pid_t child = vfork();  // NOLINT: after fork() the child's peak would start at this process's
-  if (child == 0) {
-    close(STDERR_FILENO);
-    execv(argv[0], argv.data());
-    _exit(127);
-  }
-  int status = 0;
-  rusage usage{};
-  REQUIRE(wait4(child, &status, 0, &usage) == child);
-  REQUIRE(status == 0);
-  return usage.ru_maxrss;
 }
 
 TEST_CASE("memory: each tensor's gradient has the same bits however activations are kept") {
@@ -130,11 +105,12 @@ TEST_CASE("memory: every type of optimizer state and gradient ends 200 steps wit
 }
 
 TEST_CASE("memory: the resident size stays flat over 1,000 steps") {
-  const TinyRun tiny;
-  const Words job{"method=qlora",   "threads=1",
-                  "max_seq_len=12", "dataset.format=synthetic",
-                  "batch_size=1",   "memory.offload_optimizer=true"};
-  CHECK(resident_peak(tiny, job + Words{"max_steps=1000"}) < resident_peak(tiny, job + Words{"max_steps=20"}) + 1024);
+  TinyRun tiny;
+  const Words job{"method=qlora", "threads=1", "max_seq_len=12", "dataset.format=synthetic", "batch_size=1",
+                  "memory.offload_optimizer=true", "max_steps=1000", "log_every_n_steps=20"};
+  const std::vector<double> resident = tiny.train(job).metric("peak_resident_bytes");
+  REQUIRE(resident.size() == 50);
+  CHECK(resident.back() < resident[1] + 512 * kKiB);
 }
 
 }  // namespace
