@@ -42,7 +42,7 @@ class CpuKernels final : public Kernels {
   void add_sum(Tensor total, ConstTensor x, Summand summand, Tensor workspace) override;
   void adamw(const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update) override;
   void nf4_quantize(Tensor codes, Tensor absmax, ConstTensor x) override;
-  void nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax, Tensor workspace) override;
+  void nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax) override;
   void nf4_dequantize(Tensor y, const Nf4Values& x) override;
 
   std::vector<PathInUse> paths() const override;

@@ -202,7 +202,7 @@ void CpuKernels::nf4_quantize(Tensor codes, Tensor absmax, ConstTensor x) {
   });
 }
 
-void CpuKernels::nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax, Tensor /*workspace*/) {
+void CpuKernels::nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax) {
   const int64_t groups = nested.elements() - 1;
   const float offset = mean_absmax(absmax.as<float>(), absmax.elements());
   nested.as<float>()[groups] = offset;

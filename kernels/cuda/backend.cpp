@@ -81,7 +81,7 @@ class CudaKernels final : public Kernels {
   void nf4_quantize(Tensor codes, Tensor absmax, ConstTensor x) override {
     cuda::nf4_quantize(context_, codes, absmax, x);
   }
-  void nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax, Tensor /*workspace*/) override {
+  void nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax) override {
     cuda::nf4_nest_scales(context_, scales, nested, absmax);
   }
   void nf4_dequantize(Tensor y, const Nf4Values& x) override { cuda::nf4_dequantize(context_, y, x); }

@@ -350,7 +350,7 @@ void Ops::nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax) {
   check.expect_count("scales", scales, DType::u8, absmax.elements());
   check.expect_count("nested", nested, DType::f32, ceil_div(absmax.elements(), kNf4NestedBlock) + 1);
   run("nf4_nest_scales", {scales, nested, absmax}, {0, moved(scales) + moved(nested) + moved(absmax, 2)},
-      [&](Kernels& k) { k.nf4_nest_scales(scales, nested, absmax, workspace_); });
+      [&](Kernels& k) { k.nf4_nest_scales(scales, nested, absmax); });
 }
 
 void Ops::nf4_dequantize(Tensor y, const Nf4Values& x) {

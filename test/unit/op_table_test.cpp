@@ -120,8 +120,8 @@ class SabotagedKernels : public Kernels {
     k_->nf4_quantize(codes, absmax, x);
     after_({codes, absmax}, x);
   }
-  void nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax, Tensor workspace) override {
-    k_->nf4_nest_scales(scales, nested, absmax, workspace);
+  void nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax) override {
+    k_->nf4_nest_scales(scales, nested, absmax);
     after_({scales, nested}, absmax);
   }
   void nf4_dequantize(Tensor y, const Nf4Values& x) override {

@@ -44,19 +44,20 @@ class Kernels {
   virtual void fill(Tensor x, float value) = 0;
   virtual void fill_uniform(Tensor x, RandomKey key, float bound) = 0;
   virtual void convert(Tensor y, ConstTensor x) = 0;
-  virtual void add(Tensor y, ConstTensor x);
-  virtual void add_bias(Tensor y, ConstTensor bias);
-  virtual void add_column_sums(Tensor total, ConstTensor x, Tensor workspace);
+  virtual void add(Tensor y, ConstTensor x) = 0;
+  virtual void add_bias(Tensor y, ConstTensor bias) = 0;
+  virtual void add_column_sums(Tensor total, ConstTensor x, Tensor workspace) = 0;
   virtual void matmul(Tensor c, ConstTensor a, ConstTensor b, const MatmulOptions& options, Tensor workspace) = 0;
   virtual void gather_rows(Tensor y, ConstTensor table, ConstTensor ids) = 0;
   virtual void scatter_add_rows(Tensor table, ConstTensor x, ConstTensor ids, ConstTensor order) = 0;
   virtual void rmsnorm(Tensor y, Tensor rstd, Tensor x, ConstTensor skip, ConstTensor weight, float eps) = 0;
   virtual void rmsnorm_backward(Tensor dx, Tensor dweight, ConstTensor dy, ConstTensor x, ConstTensor rstd,
                                 ConstTensor weight, Tensor workspace) = 0;
-  virtual void head_norm(Tensor qkv, Tensor raw, const HeadNormWeights<ConstTensor>& weights, Heads heads, float eps);
+  virtual void head_norm(Tensor qkv, Tensor raw, const HeadNormWeights<ConstTensor>& weights, Heads heads,
+                         float eps) = 0;
   virtual void head_norm_backward(Tensor dqkv, const HeadNormWeights<Tensor>& dweights, ConstTensor raw,
                                   const HeadNormWeights<ConstTensor>& weights, Heads heads, float eps,
-                                  Tensor workspace);
+                                  Tensor workspace) = 0;
   virtual void rope(Tensor qkv, ConstTensor positions, ConstTensor angles, Heads heads) = 0;
   virtual void rope_backward(Tensor dqkv, const AttentionGradients& d, ConstTensor positions, ConstTensor angles,
                              Heads heads) = 0;
@@ -71,9 +72,9 @@ class Kernels {
   virtual void cross_entropy(Tensor losses, Tensor logits, ConstTensor targets, float gradient_scale) = 0;
   virtual void add_sum(Tensor total, ConstTensor x, Summand summand, Tensor workspace) = 0;
   virtual void adamw(const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update) = 0;
-  virtual void nf4_quantize(Tensor codes, Tensor absmax, ConstTensor x);
-  virtual void nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax, Tensor workspace);
-  virtual void nf4_dequantize(Tensor y, const Nf4Values& x);
+  virtual void nf4_quantize(Tensor codes, Tensor absmax, ConstTensor x) = 0;
+  virtual void nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax) = 0;
+  virtual void nf4_dequantize(Tensor y, const Nf4Values& x) = 0;
 
   // As of now: a path can give way at start-up, or later at a shape that it cannot serve.
   virtual std::vector<PathInUse> paths() const = 0;

@@ -120,7 +120,7 @@ inline constexpr int64_t kMomentBlock = 256;  // 8-bit moments that share a scal
 struct AdamWState {
   Tensor weight;    // fp32 or bf16
   Tensor master;    // fp32; optional, for a bf16 weight
-  Tensor m;         // fp32, bf16 or uint8
+  Tensor m;         // fp32, bf16, or uint8 as in moment_code.hpp
   Tensor v;         // as m
   Tensor gradient;  // fp32 or bf16
   Tensor scales;    // with uint8 moments: fp32 [ceil(length / kMomentBlock), 2], m's and v's for each block

@@ -115,7 +115,7 @@ class Ops {
   void adamw(const AdamWState& state, ConstTensor squared_norm, const AdamWUpdate& update);
 
   // Each block of kNf4Block values gets its absmax, and each value the nearest NF4 code, as in bitsandbytes.
-  // A tensor may be given in pieces of whole blocks.
+  // A tensor may be given in pieces of whole blocks. A value that is not finite becomes its block's absmax.
   //   codes [ceil(n / 2)] uint8;  absmax [ceil(n / kNf4Block)] fp32;  x [n]
   void nf4_quantize(Tensor codes, Tensor absmax, ConstTensor x);
 
