@@ -34,6 +34,13 @@ def _write_quantized(folder: Path, model: str, *, nested: bool, skipped: list[st
     return str(folder)
 
 
+def _decoded(codes: torch.Tensor, state: QuantState) -> torch.Tensor:
+    """As one row: on the CPU, bitsandbytes can take the wrong scales where a block crosses rows."""
+    shape = state.shape
+    state.shape = torch.Size((1, shape.numel()))
+    return dequantize_4bit(codes, state).reshape(shape)
+
+
 def _nearest_nested_scales(absmax: torch.Tensor, state: QuantState) -> torch.Tensor:
     """The bytes by the format's definition. bitsandbytes' CPU kernel uses a coarse lookup, and may be one off."""
     groups = (absmax - state.offset).split(NESTED_BLOCK)
@@ -52,7 +59,7 @@ def _write_dequantized(folder: Path, model: str) -> tuple[str, int]:
             nearest = _nearest_nested_scales(absmax, state)
             moved = max(moved, int((nearest.int() - state.absmax.int()).abs().max()))
             state.absmax = nearest
-            parameter.data = dequantize_4bit(codes, state)
+            parameter.data = _decoded(codes, state)
     dense.save_pretrained(folder)
     return str(folder), moved
 
@@ -64,7 +71,7 @@ def _write_decoded(folder: Path, model: str, quantized: str) -> str:
     for name, parameter in dense.named_parameters():
         parts = {key.removeprefix(f"{name}."): value for key, value in stored.items() if key.startswith(f"{name}.")}
         if parts:
-            parameter.data = dequantize_4bit(stored[name], QuantState.from_dict(parts, torch.device("cpu")))
+            parameter.data = _decoded(stored[name], QuantState.from_dict(parts, torch.device("cpu")))
     dense.save_pretrained(folder)
     return str(folder)
 
@@ -94,19 +101,20 @@ def quantized_here(model: str, work: Path) -> Iterator[Figure]:
     yield none_of("warnings on loading final/", load_final(run.final)[1])
 
 
-def already_quantized(work: Path) -> Iterator[Figure]:
-    """With double quantization, and one projection left as it was."""
-    job, rows = _random_job(work, MODEL, "lora", STEPS)
+def already_quantized(family: str, work: Path, *, nested: bool) -> Iterator[Figure]:
+    """With one projection left as it was."""
+    job, rows = _random_job(work, replace(MODEL, family=family), "lora", STEPS)
     skipped = ["lm_head", "model.layers.1.mlp.up_proj"]
-    quantized = _write_quantized(work / "nf4", job.model, nested=True, skipped=skipped)
-    run = temper.train(replace(job, model=quantized), work, "method=qlora")
+    quantized = _write_quantized(work / "nf4", job.model, nested=nested, skipped=skipped)
+    run = temper.train(replace(job, model=quantized), work, "method=qlora", f"quantization.double_quant={nested}")
     yield from _against_peft(run, replace(job, model=_write_decoded(work / "decoded", job.model, quantized)), rows)
 
 
 def all_checks() -> dict[str, Check]:
     return {
         "nf4-codes": same_codes,
-        "nf4-checkpoint": already_quantized,
+        "nf4-checkpoint-plain": partial(already_quantized, "qwen3", nested=False),
+        "nf4-checkpoint-nested": partial(already_quantized, "qwen2", nested=True),
         "nf4-tiny-qlora": partial(quantized_here, "tiny"),
         "smollm2-qlora": partial(quantized_here, "smollm2"),
     }

@@ -152,6 +152,15 @@ Field real(double& field, RealRange range) {
           [&field] { return real_value(field); }};
 }
 
+Field real(std::optional<double>& field, RealRange range) {
+  return {fmt::format("a number, {}", expected_reals(range)),
+          [&field, range](const Value& value) {
+            field = read_real(value, range);
+            return field || value.kind == Kind::unset;
+          },
+          [&field] { return field ? real_value(*field) : Value{}; }};
+}
+
 Field real_pair(std::array<double, 2>& field, RealRange range) {
   return {fmt::format("a list of two numbers, each {}", expected_reals(range)),
           [&field, range](const Value& value) {

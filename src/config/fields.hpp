@@ -28,6 +28,7 @@ Field boolean(bool& field);
 Field integer(int64_t& field, IntegerRange range);
 Field integer(std::optional<int64_t>& field, IntegerRange range);
 Field real(double& field, RealRange range);
+Field real(std::optional<double>& field, RealRange range);
 Field real_pair(std::array<double, 2>& field, RealRange range);
 Field byte_size(std::optional<ByteSize>& field);
 Field text(std::string& field);

@@ -33,6 +33,10 @@ std::string_view with_synthetic_data(const Config& c) {
   return c.dataset.format == DatasetFormat::synthetic ? "with dataset.format = synthetic" : "";
 }
 
+std::string_view without_eval(const Config& c) {
+  return c.eval.path.empty() && !c.eval.fraction ? "without eval.path or eval.fraction" : "";
+}
+
 std::string_view on_cpu(const Config& c) { return c.device == DeviceChoice::cpu ? "with device = cpu" : ""; }
 
 using enum RealRange;
@@ -187,6 +191,24 @@ void add_placement_keys(KeyAdder key, Config& c) {
 }
 
 void add_profiler_keys(KeyAdder key, Config& c) {
+  key("checkpoint.every_n_steps", integer(c.checkpoint.every_n_steps, {0}), "500",
+      "How often a checkpoint is written. With 0, only on SIGTERM or Ctrl-C.", kAnyJob);
+  key("checkpoint.keep", integer(c.checkpoint.keep, {1}), "2", "How many of the newest checkpoints are kept.", kAnyJob);
+  key("checkpoint.keep_best", boolean(c.checkpoint.keep_best), "false",
+      "Also keeps the checkpoint with the lowest evaluation loss, and writes its weights to best/.",
+      {.idle = without_eval, .identifies_job = false});
+  key("checkpoint.resume", path(c.checkpoint.resume), "auto",
+      "auto is the newest whole checkpoint of an unfinished run in output_dir. Or never, or a checkpoint's folder.",
+      kAnyJob);
+
+  key("eval.path", path(c.eval.path), "", "Data to evaluate on, read with the dataset keys.", kAnyJob);
+  key("eval.fraction", real(c.eval.fraction, below_one), "",
+      "The share of the data set that is held out to evaluate on.");
+  key("eval.every_n_steps", integer(c.eval.every_n_steps, {1}), "", "How often to evaluate. The last step always is.",
+      {.unset_means = "at the end of each epoch", .idle = without_eval, .identifies_job = false});
+  key("eval.prompt", text(c.eval.prompt), "", "The run ends by showing the reply to this, before and after tuning.",
+      kAnyJob);
+
   key("profiler.enabled", boolean(c.profiler.enabled), "false",
       "Whether steps are profiled on a schedule. SIGUSR1 profiles one window either way.", kAnyJob);
   key("profiler.cpu", boolean(c.profiler.cpu), "true", "Whether the trace has the host's ops.", kAnyJob);

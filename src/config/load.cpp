@@ -106,6 +106,7 @@ void keep_the_later(Settings& settings, const std::string& one, const std::strin
 
 void drop_replaced_sources(Settings& settings) {
   keep_the_later(settings, "model.path", "model.preset");
+  keep_the_later(settings, "eval.path", "eval.fraction");
   const auto format = settings.find("dataset.format");
   if (format != settings.end() && lowercase(format->second.value.text) == "synthetic") {
     keep_the_later(settings, "dataset.path", "dataset.format");
@@ -137,6 +138,10 @@ void check_sources(const Config& config, const Settings& settings, const fs::pat
   if (!config.model.path.empty() && !config.model.preset.empty()) {
     throw InputError("{}: model.preset is {} and model.path is {}; set only one", settings.at("model.preset").origin,
                      quote(config.model.preset), quote(config.model.path));
+  }
+  if (!config.eval.path.empty() && config.eval.fraction) {
+    throw InputError("{}: eval.fraction is {} and eval.path is {}; set only one", settings.at("eval.fraction").origin,
+                     *config.eval.fraction, quote(config.eval.path));
   }
   const bool synthetic = config.dataset.format == DatasetFormat::synthetic;
   if (!synthetic && config.dataset.path.empty()) {

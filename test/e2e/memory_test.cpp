@@ -106,8 +106,10 @@ TEST_CASE("memory: every type of optimizer state and gradient ends 200 steps wit
 
 TEST_CASE("memory: the resident size stays flat over 1,000 steps") {
   TinyRun tiny;
-  const Words job{"method=qlora", "threads=1", "max_seq_len=12", "dataset.format=synthetic", "batch_size=1",
-                  "memory.offload_optimizer=true", "max_steps=1000", "log_every_n_steps=20"};
+  const Words job{"method=qlora",   "threads=1",
+                  "max_seq_len=12", "dataset.format=synthetic",
+                  "batch_size=1",   "memory.offload_optimizer=true",
+                  "max_steps=1000", "log_every_n_steps=20"};
   const std::vector<double> resident = tiny.train(job).metric("peak_resident_bytes");
   REQUIRE(resident.size() == 50);
   CHECK(resident.back() < resident[1] + 512 * kKiB);

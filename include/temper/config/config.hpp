@@ -127,6 +127,20 @@ struct Config {
     std::optional<ByteSize> limit;
   } memory;
 
+  struct Checkpoint {
+    int64_t every_n_steps{};
+    int64_t keep{};
+    bool keep_best{};
+    std::string resume;  // "auto", "never" or a folder
+  } checkpoint;
+
+  struct Eval {
+    std::string path;
+    std::optional<double> fraction;
+    std::optional<int64_t> every_n_steps;
+    std::string prompt;
+  } eval;
+
   struct Profiler {
     bool enabled{};
     bool cpu{};

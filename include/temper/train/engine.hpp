@@ -42,6 +42,7 @@ class Engine {
 
   Ops& ops() { return ops_; }
   Arena& arena() { return arena_; }
+  const Optimizer& optimizer() const { return optimizer_; }
   const Llama& model() const { return model_; }
 
   // Queues optimizer step `index`: each pass, then the update.
