@@ -70,7 +70,7 @@ lint-layers:
 	@scripts/check-layers
 
 lint-shell:
-	@shellcheck $(SHELL_FILES)
+	@shellcheck --external-sources --check-sourced $(SHELL_FILES)
 
 lint-python: $(LINT)/venv/installed
 	@$(PYTHON_TOOLS)/ruff check --quiet .

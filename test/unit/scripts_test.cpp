@@ -1,8 +1,7 @@
-// The build's and the GPU host's shell scripts, run against stand-ins for the programs that they call.
+// The build's shell scripts, run against stand-ins for the programs that they call.
 #include <fmt/core.h>
 
-#include "temper/core/text.hpp"
-#include "test/support/support.hpp"
+#include "test/support/stand_ins.hpp"
 
 namespace temper {
 namespace {
@@ -12,32 +11,8 @@ using testing::ProgramResult;
 
 doctest::skip skip_without_checkout() { return testing::skip_unless(fs::exists("Makefile"), "it needs a checkout"); }
 
-// A folder of shell scripts that comes first on PATH. In them, $here is that folder.
-class StandIns {
- public:
-  StandIns() { folder_.write("calls", ""); }
-
-  std::string add(const std::string& name, std::string_view script) const {
-    const fs::path file = folder_.write(name, fmt::format("#!/bin/sh\nhere=$(dirname \"$0\")\n{}\n", script));
-    fs::permissions(file, fs::perms::owner_all);
-    return file;
-  }
-
-  ProgramResult run(std::vector<std::string> command) const {
-    const std::string path = fmt::format("PATH={}:{}", folder_.path().string(), environment("PATH").value_or(""));
-    command.insert(command.begin(), {"env", "-u", "MAKEFLAGS", "-u", "INSTALL_PACKAGES", path});
-    return testing::run_program(command);
-  }
-
-  std::string path(const std::string& name) const { return folder_ / name; }
-  std::string calls() const { return read_file(folder_ / "calls"); }
-
- private:
-  testing::TempDir folder_;
-};
-
 // Every package but libfmt-dev is installed, until apt-get installs that too.
-class MachineWithoutFmt : public StandIns {
+class MachineWithoutFmt : public testing::StandIns {
  public:
   explicit MachineWithoutFmt(int user = 0) {
     add("id", fmt::format("echo {}", user));
@@ -54,45 +29,6 @@ class MachineWithoutFmt : public StandIns {
     arguments.insert(arguments.begin(),
                      {"env", "MAKEFILES=" + path("show.mk"), "make", "CUDA=0", "BUILD=" + path("build")});
     return run(arguments);
-  }
-};
-
-// Trains as $CUDA_LOSS, $CUDA_STEPS and $DOCTOR_STATUS say, with a CPU whose loss is 2.
-constexpr std::string_view kTrainerStandIn = R"(
-echo "$*" >>"$here/calls"
-loss=2.0 steps=4
-for argument; do
-  case $argument in
-    --help) exit 0 ;;
-    doctor) echo "attention gave way"; exit "${DOCTOR_STATUS:-0}" ;;
-    device=cuda) loss=${CUDA_LOSS:-2.00001} steps=${CUDA_STEPS:-$steps} ;;
-    *_full.toml) echo "${FULL_ERROR:-this run needs 70 GiB}"; exit 2 ;;
-    *_lora.toml) steps=8 ;;
-    output_dir=*) out=${argument#*=} ;;
-  esac
-done
-mkdir -p "$out/final"
-for step in $(seq "$steps"); do
-  echo "{\"step\":$step,\"loss\":$loss,\"grad_norm\":1.5,\"tokens_per_second\":${step}00.0,\
-\"tflops_per_second\":3.0,\"peak_memory_bytes\":1048576}"
-done >"$out/metrics.jsonl")";
-
-constexpr std::string_view kSanitizerStandIn = R"(
-echo "isolate=$TEMPER_ISOLATE_TENSORS $*" >>"$here/calls"
-[ -z "$SANITIZER_SAYS" ] || { echo "$SANITIZER_SAYS"; exit 1; })";
-
-class GpuHost : public StandIns {
- public:
-  GpuHost() {
-    add("train", kTrainerStandIn);
-    add("compute-sanitizer", kSanitizerStandIn);
-    add("nvidia-smi", "echo a stand-in GPU");
-  }
-
-  ProgramResult check(const std::string& variable, std::vector<std::string> options = {}) const {
-    options.insert(options.begin(),
-                   {variable, "scripts/gpu-check", "--program", path("train"), "--report", path("report")});
-    return run(options);
   }
 };
 
@@ -178,59 +114,6 @@ TEST_CASE("layers: a module includes only the shared headers of modules below it
         testing::run_program({"env", "-C", project.path(), fs::absolute("scripts/check-layers")});
     CHECK(result.status == (*c.complaint == '\0' ? 0 : 1));
     check_contains(result.out, {c.complaint});
-  }
-}
-
-TEST_CASE("gpu-check: a sound host passes, with fallbacks made errors, and gets one report") {
-  const GpuHost host;
-  const ProgramResult result = host.check("DOCTOR_STATUS=0");
-  CHECK(result.status == 0);
-  check_contains(read_file(host.path("report")),
-                 {"10 passed, 0 failed, 1 skipped", "loss by 5.0e-06", "600 tokens/s", "1.0MiB", "a stand-in GPU"});
-  check_contains(host.calls(),
-                 {"doctor --device cuda --strict", "dtype=bf16 device=cuda cuda.matmul=cublaslt cuda.attention=cudnn",
-                  "isolate=1 --tool memcheck", "--padding", "isolate=1 --tool racecheck"});
-}
-
-TEST_CASE("gpu-check: numbers are read with a decimal point in any locale") {
-  const GpuHost host;
-  host.add("nvidia-smi", "echo \"locale=$LC_ALL.\"");
-  host.check("LC_ALL=de_DE.UTF-8", {"--stage", "machine"});
-  check_contains(read_file(host.path("report")), {"locale=C."});
-}
-
-TEST_CASE("gpu-check: each stage fails when it should") {
-  const struct {
-    const char* variable;
-    const char* stage;
-    const char* line;
-  } cases[] = {{"DOCTOR_STATUS=1", "ops", "FAIL  ops: exit status 1: attention gave way"},
-               {"CUDA_LOSS=2.001", "training", "FAIL  training: full, fp32"},
-               {"CUDA_LOSS=1.99", "training", "FAIL  training: lora, bf16"},
-               {"CUDA_LOSS=null", "training", "a missing or non-finite value"},
-               {"CUDA_STEPS=3", "training", "a missing or non-finite value"},
-               {"SANITIZER_SAYS=Invalid write", "sanitizer", "FAIL  sanitizer: memcheck: exit status 1: Invalid write"},
-               {"CUDA_LOSS=null", "speed", "not finite"},
-               {"CUDA_STEPS=5", "speed", "FAIL  speed: llama2-7b, lora"},
-               {"FULL_ERROR=unknown key", "speed", "FAIL  speed: llama2-7b, full"}};
-  for (const auto& c : cases) {
-    INFO(c.variable);
-    const ProgramResult result = GpuHost().check(c.variable, {"--stage", c.stage});
-    CHECK(result.status == 1);
-    check_contains(result.out, {c.line});
-  }
-}
-
-TEST_CASE("gpu-check: a sanitizer that cannot work is skipped aloud, and bad usage is refused") {
-  const GpuHost host;
-  const ProgramResult skipped = host.check("SANITIZER_SAYS=Device not supported", {"--stage", "sanitizer"});
-  CHECK(skipped.status == 0);
-  check_contains(skipped.out, {"0 passed, 0 failed, 2 skipped"});
-
-  for (const std::string option : {"--stage", "--tokens", "--program", "--other"}) {
-    const ProgramResult result = host.check("DOCTOR_STATUS=0", {option, "other"});
-    CHECK(result.status == 2);
-    check_contains(result.err, {"other"});
   }
 }
 

@@ -1,0 +1,68 @@
+# Running commands within a stage's time, reading what they wrote, and reporting.
+
+record() { printf '%-5s %s\n' "$1" "$2" | tee -a "$work/summary"; }
+pass() { record PASS "$1"; }
+skip() { record SKIP "$1"; }
+fail() { record FAIL "$1"; }
+
+# Starts a command as $child, with its output in $work/output. It is ended when the stage's time is up.
+start() {
+  printf '\n[%d s] $ %s\n' "$SECONDS" "$*" >>"$work/log"
+  local seconds=$((deadline - SECONDS))
+  if ((seconds > 0)); then
+    timeout --kill-after=2 "$seconds" "$@" </dev/null &>"$work/output" &
+  else
+    (exit 124) >"$work/output" & # timeout's own status
+  fi
+  child=$!
+}
+
+is_running() { kill -0 "$child" 2>/dev/null; }
+
+stop() {
+  [[ -n $child ]] || return 0
+  kill "$child" 2>/dev/null
+  finish
+}
+
+# Waits for $child, and sets $status.
+finish() {
+  wait "$child" 2>/dev/null
+  status=$?
+  child=
+  cat "$work/output" >>"$work/log"
+  return "$status"
+}
+
+run() {
+  start "$@"
+  finish
+}
+
+# The first line of the last command's output that matches, with its spaces squeezed.
+first_line() { grep -m 1 -E "$1" "$work/output" | tr -s ' ' | sed 's/^ //'; }
+
+why_it_failed() {
+  if ((status == 124 || (status == 137 && SECONDS >= deadline))); then
+    echo "the stage's time ran out"
+  else
+    echo "exit status $status: $(first_line '(^|: )error: |^ +FAIL |gave way' || grep . "$work/output" | tail -n 1)"
+  fi
+}
+
+# values KEY FILE prints the key's number in each line of JSON that has it.
+values() { sed -nE "s/.*\"$1\": *([^,}]*).*/\1/p" "$2" 2>/dev/null; }
+
+# metric RUN KEY prints the key's value at each step.
+metric() { values "$2" "$work/runs/$1/metrics.jsonl"; }
+
+# Prints a key's integer in the last command's JSON, and fails if there is none.
+printed() { values "$1" "$work/output" | grep -m 1 -xE '[0-9]+'; }
+
+# ask_driver FIELD [OPTION...] prints an integer for each GPU, and fails if nvidia-smi gives none.
+ask_driver() {
+  local command=(nvidia-smi "--query-gpu=$1" "--format=csv,noheader,nounits" "${@:2}") answer
+  answer=$(timeout --kill-after=1 15 "${command[@]}" </dev/null 2>&1)
+  printf '\n[%d s] $ %s\n%s\n' "$SECONDS" "${command[*]}" "$answer" >>"$work/driver-log"
+  grep -xE '[0-9]+' <<<"$answer"
+}

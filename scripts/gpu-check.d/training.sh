@@ -1,0 +1,42 @@
+# Whole runs on the GPU against the same on the CPU, and with memory saved against without.
+
+# compare_with_cpu NAME PATHS [KEY=VALUE...], where PATHS names one of tiny.sh's lists, such as fast_bf16.
+compare_with_cpu() {
+  local -n paths=$2
+  local dtype=${2#*_} name=${1//[^a-z0-9]/-}-$2 limits=(1e-4 1e-4)
+  local what="training: $1, $dtype, ${2%_*} paths"
+  [[ $dtype == fp32 ]] || limits=(1e-3 1e-2)
+  if ! train_tiny "$name-cpu" "${@:3}" "dtype=$dtype" device=cpu; then
+    fail "$what: on the CPU, $(why_it_failed)"
+  elif ! train_tiny "$name" "${@:3}" "${paths[@]}"; then
+    fail "$what: $(why_it_failed)"
+  else
+    compare "$what: differs from the CPU" "$name" "$name-cpu" "${limits[@]}"
+  fi
+}
+
+# A copy that overtakes a kernel, or a buffer reused too soon, changes some bit.
+check_saving_memory() {
+  local what="training: full recomputation and both offloads" job=("${cublaslt_bf16[@]}" deterministic=true)
+  if train_tiny keeping-all "${job[@]}" memory.recompute=none &&
+    train_tiny saving-memory "${job[@]}" memory.recompute=full memory.offload_activations=true \
+      memory.offload_optimizer=true; then
+    compare "$what: differs from a run without" saving-memory keeping-all 0 0
+  else
+    fail "$what: $(why_it_failed)"
+  fi
+}
+
+stage_training() {
+  local method
+  for method in full lora qlora; do
+    compare_with_cpu "$method" fast_fp32 "method=$method"
+    compare_with_cpu "$method" fast_bf16 "method=$method"
+  done
+  compare_with_cpu full portable_bf16
+  compare_with_cpu "8-bit moments" fast_fp32 optimizer.state_dtype=int8
+  compare_with_cpu "sliding window" fast_bf16 "model.path=$golden_models/mistral"
+  compare_with_cpu "biases" fast_fp32 "model.path=$golden_models/llama-biases"
+  compare_with_cpu "head norms" fast_fp32 "model.path=$golden_models/qwen3-mixed"
+  check_saving_memory
+}
