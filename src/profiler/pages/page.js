@@ -94,3 +94,131 @@ function withTooltip(node, title, pairs) {
   node.addEventListener("pointerleave", hideTooltip);
   return node;
 }
+
+// 1, 2 or 5 times a power of ten, and at least `least`.
+function roundStep(least) {
+  const power = 10 ** Math.floor(Math.log10(least));
+  return [1, 2, 5, 10].find((factor) => factor * power >= least) * power;
+}
+
+// The index of the last of the sorted values that is at most `limit`, or -1.
+function lastUpTo(values, limit) {
+  let [low, high] = [0, values.length];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (values[middle] <= limit) low = middle + 1;
+    else high = middle;
+  }
+  return low - 1;
+}
+
+// Clears a canvas and draws on it, in CSS pixels. Colours are named by their CSS variables.
+class Sheet {
+  constructor(canvas) {
+    const style = getComputedStyle(canvas);
+    this.color = (name) => style.getPropertyValue(name);
+    canvas.width = Math.round(canvas.clientWidth * devicePixelRatio);
+    canvas.height = Math.round(canvas.clientHeight * devicePixelRatio);
+    this.pen = canvas.getContext("2d");
+    this.pen.scale(devicePixelRatio, devicePixelRatio);
+    this.pen.font = `11px ${style.fontFamily}`;
+    this.pen.textBaseline = "middle";
+  }
+
+  box(color, x, y, width, height, opacity = 1) {
+    this.pen.fillStyle = this.color(color);
+    this.pen.globalAlpha = opacity;
+    this.pen.fillRect(x, y, width, height);
+    this.pen.globalAlpha = 1;
+  }
+
+  dot(color, x, y, radius) {
+    this.pen.fillStyle = this.color(color);
+    this.pen.beginPath();
+    this.pen.arc(x, y, radius, 0, 2 * Math.PI);
+    this.pen.fill();
+  }
+
+  text(color, text, x, y, align) {
+    this.pen.fillStyle = this.color(color);
+    this.pen.textAlign = align;
+    this.pen.fillText(text, x, y);
+  }
+}
+
+// The part of 0 to `whole` that a page's charts show from left to right. It calls `draw` when they must be redrawn.
+class View {
+  constructor(whole, shortest, draw) {
+    Object.assign(this, { whole, shortest, draw, begin: 0, end: whole });
+    this.drag = null; // {scale, from, to}, while a stretch is being chosen
+    const dragTo = (event) => (this.drag.to = this.drag.scale.valueAt(this.drag.scale.pointerX(event)));
+    addEventListener("pointermove", (event) => {
+      if (!this.drag) return;
+      dragTo(event);
+      draw();
+    });
+    addEventListener("pointerup", (event) => {
+      if (!this.drag) return;
+      dragTo(event);
+      const { scale, from, to } = this.drag;
+      this.drag = null;
+      if (Math.abs(scale.xOf(to) - scale.xOf(from)) < 4) scale.click(scale.pointerX(event));
+      else this.show(Math.min(from, to), Math.abs(to - from));
+    });
+    addEventListener("pointercancel", () => {
+      this.drag = null;
+      draw();
+    });
+    addEventListener("resize", draw);
+    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
+  }
+
+  get length() {
+    return this.end - this.begin;
+  }
+
+  show(begin, length) {
+    length = clamp(length, this.shortest, this.whole);
+    this.begin = clamp(begin, 0, this.whole - length);
+    this.end = this.begin + length;
+    this.draw();
+  }
+
+  showAll() {
+    this.show(0, this.whole);
+  }
+
+  // Lets the pointer zoom and pan on the canvas, and returns its scale between values and pixels.
+  // With `wheelScrolls`, the wheel zooms only with Ctrl, which is also how a pinch arrives.
+  attach(canvas, margin, { click = this.draw, wheelScrolls = false }) {
+    const width = () => Math.max(canvas.clientWidth - margin.left - margin.right, 1);
+    const xOf = (value) => margin.left + ((value - this.begin) / this.length) * width();
+    const valueAt = (x) => this.begin + ((x - margin.left) / width()) * this.length;
+    const pointerX = (event) => clamp(event.clientX - canvas.getBoundingClientRect().left, margin.left, margin.left + width());
+    const shadeDrag = (sheet, height) => {
+      if (this.drag) sheet.box("--ink", xOf(this.drag.from), 0, xOf(this.drag.to) - xOf(this.drag.from), height, 0.15);
+    };
+    const scale = { width, xOf, valueAt, pointerX, shadeDrag, click };
+
+    canvas.onpointerdown = (event) => {
+      if (event.button !== 0) return;
+      const from = valueAt(pointerX(event));
+      this.drag = { scale, from, to: from };
+      hideTooltip();
+    };
+    canvas.ondblclick = () => this.showAll();
+    const onWheel = (event) => {
+      const pans = event.shiftKey || Math.abs(event.deltaX) > Math.abs(event.deltaY);
+      const scrolls = wheelScrolls || (event.deltaY > 0 && this.length >= this.whole);
+      if (!pans && !event.ctrlKey && scrolls) return;
+      event.preventDefault();
+      hideTooltip();
+      if (pans) return this.show(this.begin + ((event.deltaX || event.deltaY) / width()) * this.length, this.length);
+      const anchor = valueAt(pointerX(event));
+      const factor = Math.max(Math.exp(event.deltaY / 400), this.shortest / this.length);
+      this.show(anchor - (anchor - this.begin) * factor, this.length * factor);
+    };
+    canvas.addEventListener("wheel", onWheel, { passive: false });
+    return scale;
+  }
+}

@@ -46,28 +46,15 @@ changes.forEach((change, i) => {
 const leastLive = totals.reduce((least, total, i) => (times[i + 1] === 0 ? least : Math.min(least, total)), peak.bytes);
 
 const chart = byId("chart");
-let view = { begin: 0, end: duration };
+const view = new View(duration, SHORTEST_VIEW, draw);
+const scale = view.attach(chart, MARGIN, { click: (x) => choose(fullestAt(x)) });
+const { width: plotWidth, xOf, valueAt: timeAt, pointerX } = scale;
 let chosen = { instant: peak.change, time: times[peak.change] ?? 0 };
-let drag = null; // {from, to} in pixels
 let rowsShown = ROWS_AT_FIRST;
 
-const plotWidth = () => Math.max(chart.clientWidth - MARGIN.left - MARGIN.right, 1);
-const xOf = (time) => MARGIN.left + ((time - view.begin) / (view.end - view.begin)) * plotWidth();
-const timeAt = (x) => view.begin + ((x - MARGIN.left) / plotWidth()) * (view.end - view.begin);
-const pointerX = (event) =>
-  clamp(event.clientX - chart.getBoundingClientRect().left, MARGIN.left, MARGIN.left + plotWidth());
 const spansAt = (time) => spans.filter((span) => span.begin <= time && time < span.end);
 const placeAt = (time) => spansAt(time).map((span) => span.name).join(" › ") || "outside any step";
-
-function instantAt(time) {
-  let [low, high] = [0, times.length];
-  while (low < high) {
-    const middle = (low + high) >> 1;
-    if (times[middle] <= time) low = middle + 1;
-    else high = middle;
-  }
-  return low - 1;
-}
+const instantAt = (time) => lastUpTo(times, time);
 
 // A pixel shows the fullest instant in it, so that no spike is lost however far out the view is.
 function fullestAt(x) {
@@ -79,22 +66,9 @@ function fullestAt(x) {
   return { instant, time: Math.max(time, times[instant] ?? 0) };
 }
 
-// 1, 2 or 5 times a power of ten, and at least `least`.
-function roundStep(least) {
-  const power = 10 ** Math.floor(Math.log10(least));
-  return [1, 2, 5, 10].find((factor) => factor * power >= least) * power;
-}
-
-class Painter {
+class Painter extends Sheet {
   constructor() {
-    const style = getComputedStyle(chart);
-    this.color = (name) => style.getPropertyValue(name);
-    chart.width = Math.round(chart.clientWidth * devicePixelRatio);
-    chart.height = Math.round(chart.clientHeight * devicePixelRatio);
-    this.pen = chart.getContext("2d");
-    this.pen.scale(devicePixelRatio, devicePixelRatio);
-    this.pen.font = `11px ${style.fontFamily}`;
-    this.pen.textBaseline = "middle";
+    super(chart);
     this.right = MARGIN.left + plotWidth();
     this.top = spanRows * SPAN_HEIGHT + 6;
     this.bottom = chart.clientHeight - MARGIN.bottom;
@@ -107,19 +81,6 @@ class Painter {
     return this.bottom - (Math.max(bytes - this.least, 0) / (this.most - this.least)) * (this.bottom - this.top);
   }
 
-  box(color, x, y, width, height, opacity = 1) {
-    this.pen.fillStyle = this.color(color);
-    this.pen.globalAlpha = opacity;
-    this.pen.fillRect(x, y, width, height);
-    this.pen.globalAlpha = 1;
-  }
-
-  text(color, text, x, y, align) {
-    this.pen.fillStyle = this.color(color);
-    this.pen.textAlign = align;
-    this.pen.fillText(text, x, y);
-  }
-
   axes() {
     const byteUnit = 1024 ** Math.floor(Math.log2(Math.max(this.most, 1)) / 10);
     const byteStep = Math.max(roundStep((this.most - this.least) / byteUnit / 8) * byteUnit, 1);
@@ -128,7 +89,7 @@ class Painter {
       this.box("--line", MARGIN.left, Math.round(this.yOf(bytes)), plotWidth(), 1);
       this.text("--soft", `${+(bytes / byteUnit).toFixed(4)} ${byteName}`, MARGIN.left - 8, this.yOf(bytes), "right");
     }
-    const step = roundStep(((view.end - view.begin) * 110) / plotWidth());
+    const step = roundStep((view.length * 110) / plotWidth());
     const [unit, name] = view.end >= 2e9 ? [1e9, "s"] : view.end >= 2e6 ? [1e6, "ms"] : [1e3, "µs"];
     const digits = Math.max(0, Math.ceil(Math.log10(unit / step) - 1e-9));
     for (let time = Math.ceil(view.begin / step) * step; xOf(time) < this.right - 30; time += step) {
@@ -176,11 +137,9 @@ class Painter {
       const [x, y] = [xOf(times[peak.change]), this.yOf(peak.bytes)];
       const onLeft = x > this.right - 130;
       this.text("--accent", `peak ${formatBytes(peak.bytes)}`, x + (onLeft ? -9 : 9), y - 10, onLeft ? "right" : "left");
-      this.pen.beginPath();
-      this.pen.arc(x, y, 4, 0, 2 * Math.PI);
-      this.pen.fill();
+      this.dot("--accent", x, y, 4);
     }
-    if (drag) this.box("--ink", drag.from, 0, drag.to - drag.from, this.bottom, 0.15);
+    scale.shadeDrag(this, this.bottom);
   }
 }
 
@@ -241,28 +200,15 @@ function showInstant() {
   byId("more-tensors").textContent = `${formatCount(rest.length)} more, ${formatBytes(sum(rest, (row) => row.bytes))}`;
 }
 
-function setView(begin, length) {
-  length = clamp(length, SHORTEST_VIEW, duration);
-  begin = clamp(begin, 0, duration - length);
-  view = { begin, end: begin + length };
-  draw();
-}
-
 // Moves the view if the instant is outside it.
 function choose({ instant, time = times[instant] ?? 0 }) {
   chosen = { instant, time };
-  const length = view.end - view.begin;
-  setView(time < view.begin || time > view.end ? time - length / 2 : view.begin, length);
+  view.show(time < view.begin || time > view.end ? time - view.length / 2 : view.begin, view.length);
   showInstant();
 }
 
-chart.onpointerdown = (event) => {
-  if (event.button !== 0) return;
-  drag = { from: pointerX(event), to: pointerX(event) };
-  hideTooltip();
-};
 chart.onpointermove = (event) => {
-  if (drag) return;
+  if (view.drag) return;
   const { instant, time } = fullestAt(pointerX(event));
   const pair = ({ css, label, live }) => [[swatch(css), label], formatBytes(live[instant])];
   const present = stacked.filter(({ live }) => live[instant] > 0).reverse();
@@ -270,44 +216,13 @@ chart.onpointermove = (event) => {
   showTooltip(event, title, [[placeAt(time), ""], ...present.map(pair)]);
 };
 chart.onpointerleave = hideTooltip;
-addEventListener("pointermove", (event) => {
-  if (!drag) return;
-  drag.to = pointerX(event);
-  draw();
-});
-addEventListener("pointerup", (event) => {
-  if (!drag) return;
-  const [left, right] = [drag.from, pointerX(event)].sort((a, b) => a - b);
-  drag = null;
-  if (right - left < 4) choose(fullestAt(left));
-  else setView(timeAt(left), timeAt(right) - timeAt(left));
-});
-addEventListener("pointercancel", () => {
-  drag = null;
-  draw();
-});
-chart.addEventListener(
-  "wheel",
-  (event) => {
-    const length = view.end - view.begin;
-    const pans = event.shiftKey || Math.abs(event.deltaX) > Math.abs(event.deltaY);
-    if (!pans && event.deltaY > 0 && length >= duration) return; // the page scrolls on
-    event.preventDefault();
-    hideTooltip();
-    if (pans) return setView(view.begin + ((event.deltaX || event.deltaY) / plotWidth()) * length, length);
-    const anchor = timeAt(pointerX(event));
-    const factor = Math.max(Math.exp(event.deltaY / 400), SHORTEST_VIEW / length);
-    setView(anchor - (anchor - view.begin) * factor, length * factor);
-  },
-  { passive: false },
-);
 chart.onkeydown = (event) => {
   const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
   if (!move) return;
   event.preventDefault();
   choose({ instant: clamp(chosen.instant + move, 0, changes.length - 1) });
 };
-chart.ondblclick = byId("zoom-out").onclick = () => setView(0, duration);
+byId("zoom-out").onclick = () => view.showAll();
 byId("to-peak").onclick = () => choose({ instant: peak.change });
 byId("from-zero").onchange = draw;
 byId("fold").onchange = byId("filter").oninput = showInstant;
@@ -315,8 +230,6 @@ byId("more-tensors").onclick = () => {
   rowsShown *= 10;
   showInstant();
 };
-addEventListener("resize", draw);
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
 
 showHeader(
   "memory timeline",

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "temper/config/config.hpp"
+#include "temper/core/file.hpp"
+
+namespace temper {
+
+// Keeps output_dir/tensorboard/ and output_dir/report.html in step with metrics.jsonl. For rank 0 alone.
+// A failure here never ends the run: the first one is a warning, and the rest are silent.
+class Curves {
+ public:
+  using Facts = std::vector<std::pair<std::string, std::string>>;  // for the page's heading: {"device", "cpu"}
+
+  // Reads what metrics.jsonl already holds, and replaces any earlier event files, so that no step is there twice.
+  Curves(const fs::path& output_dir, const std::string& run_name, const Config& config, int64_t steps, Facts facts);
+  ~Curves();  // without finish(), the page says that the run failed
+
+  void add(std::string_view metrics_line);
+
+  // Writes the page a last time. `outcome` is "finished", "stopped ..." or "failed: ...".
+  void finish(std::string_view outcome);
+
+ private:
+  class Writer;
+  std::unique_ptr<Writer> writer_;
+};
+
+}  // namespace temper

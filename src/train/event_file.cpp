@@ -1,0 +1,112 @@
+#include "src/train/event_file.hpp"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <array>
+#include <bit>
+
+namespace temper {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr std::string_view kEventFilePrefix = "events.out.tfevents.";
+constexpr size_t kMostUnwrittenBytes = 1 << 16;
+
+// Field numbers in TensorBoard's event.proto and summary.proto.
+constexpr int kEventWallTime = 1, kEventStep = 2, kEventFileVersion = 3, kEventSummary = 5, kEventSessionLog = 7;
+constexpr int kSummaryValue = 1;
+constexpr int kValueTag = 1, kValueSimple = 2;
+constexpr int kSessionStatus = 1, kStatusStart = 1;
+
+template <class Number>
+std::string_view raw_bytes(const Number& number) {
+  return {reinterpret_cast<const char*>(&number), sizeof(number)};
+}
+
+// A protobuf message, a field at a time.
+class ProtoMessage {
+ public:
+  ProtoMessage& integer(int field, uint64_t value) { return key(field, 0).varint(value); }
+  ProtoMessage& real(int field, double value) { return key(field, 1).append(raw_bytes(value)); }
+  ProtoMessage& real(int field, float value) { return key(field, 5).append(raw_bytes(value)); }
+  ProtoMessage& text(int field, std::string_view value) { return key(field, 2).varint(value.size()).append(value); }
+  ProtoMessage& message(int field, const ProtoMessage& value) { return text(field, value.bytes_); }
+
+  const std::string& bytes() const { return bytes_; }
+
+ private:
+  ProtoMessage& key(int field, int wire_type) { return varint(field << 3 | wire_type); }
+
+  ProtoMessage& varint(uint64_t value) {
+    for (; value >= 0x80; value >>= 7) bytes_ += static_cast<char>(value | 0x80);
+    bytes_ += static_cast<char>(value);
+    return *this;
+  }
+
+  ProtoMessage& append(std::string_view bytes) {
+    bytes_ += bytes;
+    return *this;
+  }
+
+  std::string bytes_;
+};
+
+uint32_t masked_crc32c(std::string_view bytes) {
+  static constexpr std::array<uint32_t, 256> kTable = [] {
+    std::array<uint32_t, 256> table{};
+    for (uint32_t byte = 0; byte < table.size(); ++byte) {
+      table[byte] = byte;
+      for (int bit = 0; bit < 8; ++bit) table[byte] = (table[byte] >> 1) ^ (table[byte] & 1 ? 0x82f63b78 : 0);
+    }
+    return table;
+  }();
+  uint32_t crc = ~0U;
+  for (const char byte : bytes) crc = kTable[(crc ^ static_cast<uint8_t>(byte)) & 0xff] ^ (crc >> 8);
+  return std::rotr(~crc, 15) + 0xa282ead8;
+}
+
+File replace_event_files(const fs::path& folder, double time) {
+  make_directories(folder);
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (entry.path().filename().string().starts_with(kEventFilePrefix)) fs::remove(entry.path());
+  }
+  std::array<char, 65> host{};
+  ::gethostname(host.data(), host.size() - 1);
+  return File::create(folder / fmt::format("{}{}.{}", kEventFilePrefix, static_cast<int64_t>(time), host.data()));
+}
+
+}  // namespace
+
+EventFile::EventFile(const fs::path& folder, double time) : file_(replace_event_files(folder, time)) {
+  add_record(ProtoMessage().real(kEventWallTime, time).text(kEventFileVersion, "brain.Event:2").bytes());
+  // A start at step 0 makes a TensorBoard that is already open forget what it read from the files removed.
+  const ProtoMessage start = ProtoMessage().integer(kSessionStatus, kStatusStart);
+  add_record(ProtoMessage().real(kEventWallTime, time).message(kEventSessionLog, start).bytes());
+}
+
+void EventFile::add(int64_t step, double time, std::span<const Scalar> scalars) {
+  ProtoMessage summary;
+  for (const Scalar& scalar : scalars) {
+    summary.message(kSummaryValue, ProtoMessage().text(kValueTag, scalar.tag).real(kValueSimple, scalar.value));
+  }
+  add_record(
+      ProtoMessage().real(kEventWallTime, time).integer(kEventStep, step).message(kEventSummary, summary).bytes());
+  if (unwritten_.size() >= kMostUnwrittenBytes) flush();
+}
+
+void EventFile::flush() {
+  file_.write(unwritten_);
+  unwritten_.clear();
+}
+
+void EventFile::add_record(std::string_view event) {
+  const uint64_t length = event.size();
+  for (const std::string_view part : {raw_bytes(length), event}) {
+    unwritten_ += part;
+    unwritten_ += raw_bytes(masked_crc32c(part));
+  }
+}
+
+}  // namespace temper
