@@ -5,8 +5,8 @@ namespace temper::cli {
 namespace {
 
 int run_train(Arguments& arguments) {
-  train(arguments.config(), arguments.config_file().stem());
-  return 0;
+  const int signal = train(arguments.config(), arguments.config_file().stem());
+  return signal == 0 ? 0 : 128 + signal;
 }
 
 }  // namespace

@@ -177,7 +177,8 @@ void add_placement_keys(KeyAdder key, Config& c) {
 
   key("memory.tokens_per_pass", integer(c.memory.tokens_per_pass, {2, kMaxTokens}), "",
       "The most tokens in one forward and backward pass. It changes memory and speed, not the result.",
-      {.unset_means = "batch_size x max_seq_len, or less if no step needs that many or it does not fit"});
+      {.unset_means = "batch_size x max_seq_len, or less if no step needs that many or it does not fit",
+       .identifies_job = false});
   key("memory.recompute", choice(c.memory.recompute, {"auto", "none", "selective", "full"}), "auto",
       "What backward computes again: selective, norms and SwiGLU; full, all but each block's input. auto is the least "
       "that fits.",
@@ -187,7 +188,7 @@ void add_placement_keys(KeyAdder key, Config& c) {
   key("memory.offload_optimizer", boolean(c.memory.offload_optimizer), "false",
       "Whether the optimizer's moments live in host memory.", kAnyJob);
   key("memory.limit", byte_size(c.memory.limit), "", "The memory that the run may use on its device.",
-      {.unset_means = "the device's total memory"});
+      {.unset_means = "the device's total memory", .identifies_job = false});
 }
 
 void add_profiler_keys(KeyAdder key, Config& c) {
@@ -241,9 +242,10 @@ void add_profiler_keys(KeyAdder key, Config& c) {
 void add_cuda_keys(KeyAdder key, Config& c) {
   key("cuda.matmul", choice(c.cuda.matmul, {"auto", "cublaslt", "portable"}), "auto",
       "auto is cuBLASLt, falling back to Temper's portable kernel. cublaslt makes any fallback an error.",
-      {.idle = on_cpu});
+      {.idle = on_cpu, .identifies_job = false});
   key("cuda.attention", choice(c.cuda.attention, {"auto", "cudnn", "portable"}), "auto",
-      "auto is cuDNN, falling back to Temper's portable kernel. cudnn makes any fallback an error.", {.idle = on_cpu});
+      "auto is cuDNN, falling back to Temper's portable kernel. cudnn makes any fallback an error.",
+      {.idle = on_cpu, .identifies_job = false});
 }
 
 }  // namespace

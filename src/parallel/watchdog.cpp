@@ -54,6 +54,7 @@ Board& board() {
 
 std::atomic<bool> watching = false;
 std::atomic<bool> terminated = false;
+std::atomic<bool> asked_to_stop = false;
 
 void on_sigterm(int /*signal*/) { terminated = true; }
 
@@ -170,6 +171,11 @@ class Watchdog {
       failures_.emplace(rank_, Note{Note::Kind::failure, static_cast<uint64_t>(status), why + describe_waits()});
     };
     const std::string limit = fmt::format("{} s (parallel.timeout_seconds)", settings_.timeout.count());
+    if (asked_to_stop && !silent_for(kSuspiciousSilence).empty()) {  // the launcher's SIGKILL may be next
+      asked_to_stop = false;
+      log::line_from_any_rank(fmt::format("asked to stop, but nothing comes from {}{}",
+                                          name_ranks(silent_for(kSuspiciousSilence)), describe_waits()));
+    }
     if (terminated) {  // as launchers do when a rank has died
       const std::vector<int> lost = silent_for(kSuspiciousSilence);
       give_up(kTerminatedStatus, "ended by SIGTERM" + (lost.empty() ? "" : ", after losing " + name_ranks(lost)));
@@ -298,6 +304,8 @@ void start(const Settings& settings) {
   watching = true;
   replace_sigterm_handler(SIG_DFL, on_sigterm);
 }
+
+void note_stop_request() { asked_to_stop = true; }
 
 bool running() { return watching; }
 

@@ -23,6 +23,10 @@ void start(const Settings& settings);
 bool running();
 void stop();  // on every rank, after its last wait
 
+// From a handler that takes SIGTERM for itself. Launchers send that when a rank has died, so a silent one is then
+// named.
+void note_stop_request();
+
 // Rank 0 prints the message, once for all ranks that give the same, and every rank ends. It must be running.
 [[noreturn]] void fail(int status, const std::string& message);
 

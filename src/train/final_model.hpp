@@ -12,13 +12,13 @@ namespace temper {
 class FinalModel {
  public:
   // Fetches now whatever saving will need, so that the end of a long run does not depend on the network.
-  explicit FinalModel(const BaseModel& base);
+  FinalModel(const Config& config, const BaseModel& base);
 
-  // Warns if `folder`'s disk has no room for it.
-  static void check_room(const fs::path& folder, Engine& engine);
+  // Warns if `folder`'s disk has no room for it and for the checkpoints of `steps` steps.
+  static void check_room(const fs::path& folder, const Config& config, int64_t steps, Engine& engine);
 
-  // Publishes final/. Every rank takes part, and only rank 0 has the folder.
-  void save(const RunFolder* folder, Engine& engine) const;
+  // Publishes final/, or another such folder. Every rank takes part, and only rank 0 has the folder.
+  void save(const RunFolder* folder, Engine& engine, const std::string& name = kFinalFolder) const;
 
  private:
   void write(const fs::path& to, const Llama& model, const TensorSource& source) const;
@@ -26,6 +26,7 @@ class FinalModel {
   std::string base_name_;  // as PEFT will look for it, from any working directory
   std::optional<fs::path> base_config_;
   std::vector<fs::path> companions_;
+  std::optional<std::string> chat_template_;  // if training used another than the model's
 };
 
 }  // namespace temper

@@ -30,10 +30,14 @@ double seconds_since(std::chrono::steady_clock::time_point start) {
 
 }  // namespace
 
-Metrics::Metrics(const fs::path& file, const Config& config, int64_t steps, Engine& engine)
-    : config_(config), steps_(steps), engine_(engine) {
-  if (world::rank() == 0) file_ = File::create(file);
-  bar_.update(0, fmt::format("0/{}", steps));
+Metrics::Metrics(const fs::path& output_dir, const fs::path& checkpoint, const Config& config, int64_t steps,
+                 const Progress& start, Engine& engine)
+    : config_(config), first_step_(start.steps), steps_(steps), engine_(engine), progress_(start) {
+  if (world::rank() > 0) return;
+  const fs::path path = output_dir / "metrics.jsonl";
+  write_file(path, checkpoint.empty() ? "" : read_file(checkpoint / path.filename()));
+  file_ = File::append(path);
+  bar_->update(static_cast<double>(first_step_) / static_cast<double>(steps), fmt::format("{}/{}", first_step_, steps));
 }
 
 void Metrics::record(int64_t step, int64_t epoch, const Batch& batch, double learning_rate) {
@@ -51,32 +55,46 @@ void Metrics::record(int64_t step, int64_t epoch, const Batch& batch, double lea
   if (number % config_.log_memory_every_n_steps == 0) log_memory(number);
 }
 
-// Waits for the steps queued so far, checks each, and returns the last.
+const Progress& Metrics::settle() {
+  if (!uncollected_.empty()) collect();
+  return progress_;
+}
+
+// Waits for the steps queued so far, counts each, and returns the last.
 Metrics::Step Metrics::collect() {
   std::vector<Step> steps;
   steps.swap(uncollected_);
   const std::vector<StepSums> sums = engine_.collect();
   for (size_t i = 0; i < steps.size(); ++i) {
-    Step& step = steps[i];
-    step.loss = sums[i].loss / static_cast<double>(step.target_count);
-    step.gradient_norm = std::sqrt(static_cast<double>(sums[i].squared_gradient_norm));
+    steps[i].loss = sums[i].loss / static_cast<double>(steps[i].target_count);
+    steps[i].gradient_norm = std::sqrt(static_cast<double>(sums[i].squared_gradient_norm));
     flops_ += sums[i].flops;
-    if (step.number == 1) first_loss_ = step.loss;
-    last_loss_ = step.loss;
-    if (std::isfinite(step.gradient_norm)) {
-      skipped_in_a_row_ = 0;
-      continue;
-    }
-    ++skipped_;
-    log::warn("step {} was not applied: its gradient is not finite (loss {:.4f})", step.number, step.loss);
-    if (++skipped_in_a_row_ == kMostSkippedInARow) {
-      throw RunError(
-          "the gradient was not finite in {} steps in a row, up to step {}. Lower optimizer.lr, or check "
-          "that the model's weights are finite",
-          kMostSkippedInARow, step.number);
-    }
+    if (!divergence_) count(steps[i]);
   }
   return steps.back();
+}
+
+void Metrics::count(const Step& step) {
+  progress_.steps = step.number;
+  if (step.number == 1) progress_.first_loss = step.loss;
+  progress_.last_loss = step.loss;
+  if (std::isfinite(step.gradient_norm)) {
+    progress_.skipped_in_a_row = 0;
+    return;
+  }
+  log::warn("step {} was not applied: its gradient is not finite (loss {:.4f})", step.number, step.loss);
+  ++progress_.skipped;
+  if (++progress_.skipped_in_a_row == kMostSkippedInARow) {
+    divergence_ = {step.number - 1, fmt::format("the gradient was not finite in {} steps in a row, up to step {}",
+                                                kMostSkippedInARow, step.number)};
+  } else if (progress_.skipped == steps_) {
+    divergence_ = {step.number - 1, "no step had a finite gradient, so nothing was learnt"};
+  }
+}
+
+void Metrics::write_line(const std::string& fields) {
+  const std::chrono::duration<double> time = std::chrono::system_clock::now().time_since_epoch();
+  file_->write(fmt::format("{{{}, \"time\": {:.3f}}}\n", fields, time.count()));
 }
 
 void Metrics::log_step(const Step& step) {
@@ -84,11 +102,10 @@ void Metrics::log_step(const Step& step) {
   const double seconds = seconds_since(line_time_);
   const double tokens_per_second = static_cast<double>(line_tokens_) / seconds;
   const Arena& arena = engine_.arena();
-  file_->write(
-      fmt::format(R"({{"step": {}, "epoch": {}, "loss": {}, "grad_norm": {}, "lr": {}, "tokens": {}, "passes": {}, )"
+  write_line(
+      fmt::format(R"("step": {}, "epoch": {}, "loss": {}, "grad_norm": {}, "lr": {}, "tokens": {}, "passes": {}, )"
                   R"("tokens_per_second": {:.6g}, "tflops_per_second": {:.6g}, "allocated_memory_bytes": {}, )"
-                  R"("peak_memory_bytes": {}, "reserved_memory_bytes": {}, "peak_resident_bytes": {}}})"
-                  "\n",
+                  R"("peak_memory_bytes": {}, "reserved_memory_bytes": {}, "peak_resident_bytes": {})",
                   step.number, step.epoch, json_number(step.loss), json_number(step.gradient_norm), step.learning_rate,
                   step.tokens, step.passes, tokens_per_second, flops_ / seconds / 1e12, arena.live().total,
                   arena.peak().total, arena.capacity(), peak_resident_bytes()));
@@ -96,11 +113,12 @@ void Metrics::log_step(const Step& step) {
   line_tokens_ = 0;
   flops_ = 0;
 
-  const double done = static_cast<double>(step.number) / static_cast<double>(steps_);
+  const double seconds_a_step = seconds_since(start_time_) / static_cast<double>(step.number - first_step_);
   const std::string pace = fmt::format("{} tokens/s  {} left", format_count(std::llround(tokens_per_second)),
-                                       format_duration(seconds_since(start_time_) * (1 - done) / done));
+                                       format_duration(seconds_a_step * static_cast<double>(steps_ - step.number)));
   if (log::is_terminal()) {
-    bar_.update(done, fmt::format("{}/{}  loss {:.4f}  {}", step.number, steps_, step.loss, pace));
+    bar_->update(static_cast<double>(step.number) / static_cast<double>(steps_),
+                 fmt::format("{}/{}  loss {:.4f}  {}", step.number, steps_, step.loss, pace));
   } else {
     log::info("step {}/{}  epoch {}  loss {:.4f}  grad_norm {:.3f}  lr {:.2e}  {}", step.number, steps_, step.epoch,
               step.loss, step.gradient_norm, step.learning_rate, pace);
@@ -113,14 +131,12 @@ void Metrics::log_memory(int64_t number) const {
             format_bytes(arena.capacity()), format_bytes(arena.peak().total), describe_memory(arena.peak()));
 }
 
-void Metrics::finish() const {
-  if (skipped_ == steps_) {
-    throw RunError("no step had a finite gradient, so nothing was learnt. Check that the model's weights are finite");
-  }
-  if (skipped_ > 0) log::warn("{} of the {} steps were not applied", skipped_, steps_);
+void Metrics::finish() {
+  bar_.reset();
+  if (progress_.skipped > 0) log::warn("{} of the {} steps were not applied", progress_.skipped, steps_);
   const double seconds = seconds_since(start_time_);
-  log::info("trained  loss {:.4f} at step 1, {:.4f} at step {}; {} tokens in {} at {} tokens/s", first_loss_,
-            last_loss_, steps_, format_count(tokens_), format_duration(seconds),
+  log::info("trained  loss {:.4f} at step 1, {:.4f} at step {}; {} tokens in {} at {} tokens/s", progress_.first_loss,
+            progress_.last_loss, steps_, format_count(tokens_), format_duration(seconds),
             format_count(std::llround(static_cast<double>(tokens_) / seconds)));
 }
 

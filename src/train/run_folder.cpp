@@ -1,14 +1,14 @@
 #include "temper/train/run_folder.hpp"
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <charconv>
-#include <cstdio>
 #include <cstring>
 #include <set>
 
+#include "src/train/checkpoint.hpp"
+#include "src/train/replace_folder.hpp"
 #include "temper/core/error.hpp"
 #include "temper/core/log.hpp"
 
@@ -16,7 +16,6 @@ namespace temper {
 namespace {
 
 constexpr const char* kConfigFile = "config.toml";
-constexpr const char* kFinalFolder = "final";
 // An overwriting run leaves the earlier final/ in place until its own is whole. This file says so meanwhile.
 constexpr const char* kStaleMarker = "final-is-from-an-earlier-run";
 
@@ -25,7 +24,8 @@ bool is_finished(const fs::path& folder) {
 }
 
 bool holds_a_run(const fs::path& folder) {
-  return fs::exists(folder / kConfigFile) || fs::exists(folder / "metrics.jsonl") || is_finished(folder);
+  return fs::exists(folder / kConfigFile) || fs::exists(folder / "metrics.jsonl") ||
+         fs::exists(folder / "checkpoints") || is_finished(folder);
 }
 
 // How the run in `folder` differs from this job. Empty if it is this job.
@@ -54,18 +54,8 @@ std::set<int64_t, std::greater<>> run_numbers(const std::string& name) {
   return numbers;
 }
 
-// Afterwards `from`, if it exists, holds what `to` did.
-void swap_in(const fs::path& from, const fs::path& to) {
-  if (!fs::exists(fs::symlink_status(to))) {
-    fs::rename(from, to);
-  } else if (renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_EXCHANGE) != 0) {
-    // Network file systems cannot exchange.
-    const fs::path aside = to.string() + ".replaced";
-    fs::remove_all(aside);
-    fs::rename(to, aside);
-    fs::rename(from, to);
-    fs::rename(aside, from);
-  }
+fs::path numbered_folder(const std::string& name, int64_t number) {
+  return fs::path("runs") / fmt::format("{}-{}", name, number);
 }
 
 }  // namespace
@@ -93,25 +83,49 @@ bool RunFolder::holds_finished(const Config& config) {
   return false;
 }
 
-RunFolder::RunFolder(const Config& config, const std::string& name) {
-  if (config.output_dir.empty()) {
-    take_numbered(config, name);
-  } else if (!try_take(config.output_dir)) {
-    throw InputError("output_dir = {} is in use by a running job", config.output_dir);
-  } else if (holds_finished(config)) {
-    throw InputError("output_dir = {}: another process finished this job meanwhile", config.output_dir);
+RunFolder::RunFolder(Config config, std::string name) : config_(std::move(config)), name_(std::move(name)) {
+  if (!config_.output_dir.empty()) {
+    if (holds_a_run(config_.output_dir)) take_configured();
+    return;
+  }
+  for (const int64_t number : run_numbers(name_)) {
+    const fs::path folder = numbered_folder(name_, number);
+    if (fs::exists(folder / kFinalFolder) || !difference_from(folder, config_).empty()) continue;
+    if (try_take(folder) && !is_finished(folder)) return;
+  }
+  lock_.reset();
+}
+
+fs::path RunFolder::unfinished_run() const {
+  return lock_ && !is_finished(path_) && difference_from(path_, config_).empty() ? path_ : fs::path();
+}
+
+void RunFolder::begin(const fs::path& resumed_from) {
+  if (!lock_ && !config_.output_dir.empty()) take_configured();
+  if (!lock_) {
+    const auto numbers = run_numbers(name_);
+    int64_t number = numbers.empty() ? 1 : *numbers.begin() + 1;
+    while (!try_take(numbered_folder(name_, number)) || holds_a_run(path_))
+      ++number;  // another process may be taking it
   }
 
-  if (is_finished(path_)) {
-    write_file(path_ / kStaleMarker, "The run in config.toml has not finished. It replaces final/ when it does.\n");
-  } else if (fs::exists(path_ / "metrics.jsonl")) {
+  if (unfinished_run().empty()) {
+    if (holds_a_run(path_)) {
+      remove_checkpoints(path_, resumed_from);
+      if (resumed_from.empty()) fs::remove_all(path_ / kBestFolder);
+    }
+    if (is_finished(path_)) {
+      write_file(path_ / kStaleMarker, "The run in config.toml has not finished. It replaces final/ when it does.\n");
+    }
+  } else if (resumed_from.empty() && fs::exists(path_ / "metrics.jsonl")) {
     log::info("{} holds an unfinished run, which starts again from step 1", path_.string());
   }
   // A config.toml of this same job may be the user's own, comments and all.
-  if (difference_from(path_, config).empty()) return;
-  Config resolved = config;
+  if (difference_from(path_, config_).empty()) return;
+  Config resolved = config_;
   resolved.output_dir = path_;
-  resolved.overwrite = false;  // that was permission for one run
+  resolved.overwrite = false;  // these were wishes for one start
+  resolved.checkpoint.resume = "auto";
   write_file(path_ / kConfigFile, to_toml(resolved));
 }
 
@@ -122,22 +136,15 @@ bool RunFolder::try_take(const fs::path& folder) {
   return lock_->lock(/*wait=*/false);
 }
 
-void RunFolder::take_numbered(const Config& config, const std::string& name) {
-  const auto numbered = [&](int64_t number) { return fs::path("runs") / fmt::format("{}-{}", name, number); };
-  const auto numbers = run_numbers(name);
-  for (const int64_t number : numbers) {
-    const fs::path folder = numbered(number);
-    if (fs::exists(folder / kFinalFolder) || !difference_from(folder, config).empty()) continue;
-    if (try_take(folder) && !is_finished(folder)) return;
+void RunFolder::take_configured() {
+  if (!try_take(config_.output_dir)) throw InputError("output_dir = {} is in use by a running job", config_.output_dir);
+  if (holds_finished(config_)) {
+    throw InputError("output_dir = {}: another process finished this job meanwhile", config_.output_dir);
   }
-  // Another process may be taking the same number.
-  int64_t number = numbers.empty() ? 1 : *numbers.begin() + 1;
-  while (!try_take(numbered(number)) || holds_a_run(path_)) ++number;
 }
 
-fs::path RunFolder::publish(const std::function<void(const fs::path&)>& write) const {
-  const fs::path partial = path_ / "final.partial";
-  fs::path final_folder = path_ / kFinalFolder;
+fs::path RunFolder::publish(const std::string& name, const std::function<void(const fs::path&)>& write) const {
+  const fs::path partial = path_ / (name + ".partial");
   fs::remove_all(partial);
   make_directories(partial);
   try {
@@ -146,12 +153,9 @@ fs::path RunFolder::publish(const std::function<void(const fs::path&)>& write) c
     fs::remove_all(partial);
     throw;
   }
-  sync_directory(partial);
-  swap_in(partial, final_folder);
-  fs::remove(path_ / kStaleMarker);
-  sync_directory(path_);
-  fs::remove_all(partial);
-  return final_folder;
+  replace_folder(path_ / name, partial);
+  if (name == kFinalFolder && fs::remove(path_ / kStaleMarker)) sync_directory(path_);
+  return path_ / name;
 }
 
 }  // namespace temper

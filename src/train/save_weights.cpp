@@ -1,6 +1,4 @@
-#include <algorithm>
-#include <cmath>
-
+#include "src/train/non_finite.hpp"
 #include "src/train/share_message.hpp"
 #include "src/train/tensor_reader.hpp"
 
@@ -58,12 +56,6 @@ void assemble(std::span<std::byte> out, const std::vector<world::Bytes>& message
   require(missing == 0, "the ranks' shares leave out {} elements of a tensor", missing);
 }
 
-template <class Element>
-bool all_finite(std::span<const std::byte> bytes) {
-  const std::span elements(reinterpret_cast<const Element*>(bytes.data()), bytes.size() / sizeof(Element));
-  return std::ranges::all_of(elements, [](Element x) { return std::isfinite(widen(x)); });
-}
-
 }  // namespace
 
 std::vector<TensorSpec> tensors_to_save(const ParameterStore& store, WeightSet set) {
@@ -91,7 +83,7 @@ void save_weights(Runtime& runtime, const ParameterStore& store, WeightSet set,
     PieceRequest request{index_of.at(tensor.name), first_byte / size, (first_byte + std::ssize(out)) / size};
     announce(request);
     assemble(out, contribute(runtime, store, holdings[request.tensor], request), request, size);
-    if (tensor.dtype == DType::f32 ? all_finite<float>(out) : all_finite<BFloat16>(out)) return;
+    if (!first_non_finite({out.data(), tensor.dtype, {1, request.end - request.begin}})) return;
     throw RunError("{} is not finite after training, so the result was not saved. Lower optimizer.lr", tensor.name);
   });
   PieceRequest done;

@@ -2,31 +2,17 @@
 
 #include <fmt/ranges.h>
 
-#include "src/train/final_model.hpp"
+#include "src/train/all_ranks.hpp"
+#include "src/train/checkpoint_shards.hpp"
+#include "src/train/training_loop.hpp"
+#include "temper/core/log.hpp"
 #include "temper/core/text.hpp"
-#include "temper/parallel/world.hpp"
-#include "temper/profiler/profiler.hpp"
 #include "temper/train/examples.hpp"
-#include "temper/train/metrics.hpp"
 #include "temper/train/model_choice.hpp"
 #include "temper/train/plan_advice.hpp"
-#include "temper/train/run_folder.hpp"
 
 namespace temper {
 namespace {
-
-template <class Value>
-Value from_rank_0(Value value, std::string_view what) {
-  static_assert(std::is_trivially_copyable_v<Value>);
-  world::broadcast(std::as_writable_bytes(std::span(&value, 1)), what);
-  return value;
-}
-
-std::string from_rank_0(std::string text, std::string_view what) {
-  text.resize(from_rank_0(text.size(), what));
-  world::broadcast(std::as_writable_bytes(std::span(text)), what);
-  return text;
-}
 
 // For what may download: a machine's other ranks then find it in the cache.
 template <class Open>
@@ -92,52 +78,65 @@ void announce_run(const PlannedJob& job, const Plan& plan, const StepSchedule& s
   }
 }
 
-// A run's steps, as this rank takes them.
-struct Batches {
-  const Dataset& dataset;
-  StepSchedule schedule;
-  int64_t tokens_per_pass;
-  int64_t row_multiple;
-  DataRank own;
+// Where a run begins.
+struct Start {
+  std::optional<RunFolder> folder;  // on rank 0 alone
+  std::optional<Checkpoint> checkpoint;
 
-  Batch pack(int64_t step) {
-    const Range range("data");
-    return pack_batch(dataset, schedule.examples(step), tokens_per_pass, row_multiple, own);
-  }
-
-  int64_t count_passes() {
-    int64_t passes = 0;
-    for (int64_t step = 0; step < schedule.steps(); ++step) {
-      passes += std::ssize(cut_into_passes(dataset, schedule.examples(step), tokens_per_pass, own.count)) / own.count;
-    }
-    return passes;
-  }
+  fs::path resumed_from() const { return checkpoint ? checkpoint->folder : fs::path(); }
 };
 
-void run_steps(const Config& config, Batches& batches, Engine& engine, const ProfiledRun& run) {
-  Metrics metrics(run.output_dir / "metrics.jsonl", config, run.steps, engine);
-  const Profiler profiler(config, run);
-  for (int64_t step = 0; step < run.steps; ++step) {
-    const Range range("step", step);
-    const Batch batch = batches.pack(step);
-    const double rate = learning_rate(config, step, run.steps);
-    engine.step(step, batch, rate);
-    metrics.record(step, batches.schedule.epoch_of(step), batch, rate);
-  }
-  metrics.finish();
+Start find_start(const Config& config, const std::string& name) {
+  Start start;
+  const fs::path unfinished = world::rank() == 0 ? start.folder.emplace(config, name).unfinished_run() : fs::path();
+  start.checkpoint = find_checkpoint(config, from_rank_0(unfinished.string(), "rank 0 to look for an unfinished run"));
+  return start;
 }
 
-}  // namespace
+CheckpointInfo starting_info(const Start& start, const PlannedJob& job, const Config& as_given) {
+  const int64_t each_rank = as_given.batch_size * as_given.gradient_accumulation_steps;
+  return {world::size(), job.config.global_batch_size.value_or(each_rank * job.mesh.data_ranks()),
+          as_given.global_batch_size ? 0 : each_rank, start.checkpoint ? start.checkpoint->info.progress : Progress()};
+}
+
+void load_model(Engine& engine, const Start& start, const std::optional<Adapter>& adapter, const StoredWeights* base,
+                int64_t seed) {
+  const Llama& model = engine.model();
+  if (!start.checkpoint) {
+    const std::optional<StoredWeights> initial =
+        adapter ? std::optional(StoredWeights{adapter->tensors}) : std::nullopt;
+    load_weights(engine.ops(), model.store(), WeightSet::adapters, initial ? &*initial : nullptr, seed);
+  }
+  if (!start.checkpoint || !model.spec().trains_base())
+    load_weights(engine.ops(), model.store(), WeightSet::base, base, seed);
+  if (start.checkpoint) read_shards(start.checkpoint->folder, start.checkpoint->info.ranks, engine);
+  model.fill_rope_table();
+  world::barrier("every rank to load its weights");
+}
+
+fs::path begin_output(Start& start, const Config& config, int64_t steps, Engine& engine) {
+  if (start.folder) {
+    start.folder->begin(start.resumed_from());
+    FinalModel::check_room(start.folder->path(), config, steps, engine);
+  }
+  fs::path folder =
+      from_rank_0(start.folder ? start.folder->path().string() : std::string(), "rank 0 to take output_dir");
+  log::info("output   {}", folder.string());
+  if (start.checkpoint) log::info("resume   from {}", start.checkpoint->folder.string());
+  if (world::local_rank() == 0 && !fs::exists(folder / "config.toml")) {
+    log::line_from_any_rank(
+        fmt::format("warning: {} is not visible from this machine. Checkpoints need a file system that all ranks share",
+                    folder.string()));
+  }
+  return folder;
+}
 
 // What is quick to check comes before what is slow to fetch, and nothing is written until all input has been read.
-void train(const Config& config, const std::string& name) {
-  accept_profile_requests();
-  world::join(config);
-  const MeshShape shape = mesh_shape(config, world::size());
-  if (from_rank_0(world::rank() == 0 && RunFolder::holds_finished(config), "rank 0 to look at output_dir")) {
-    log::info("{} already holds this job, finished. Set overwrite=true to run it again", config.output_dir);
-    return;
-  }
+int train_on_mesh(const Config& as_given, MeshShape shape, const std::string& name) {
+  Start start = find_start(as_given, name);
+  Config config = as_given;
+  if (start.checkpoint) config.global_batch_size = resumed_batch_size(*start.checkpoint, config, shape.data_ranks());
+
   const BaseModel base = fetched_once("the model's config.json", [&] { return open_base_model(config); });
   log::info("model    {}: {} parameters",
             base.files ? base.files->name() : config.model.preset + " with random weights",
@@ -156,7 +155,7 @@ void train(const Config& config, const std::string& name) {
   check_tensor_degree(job.model, shape.tensor);
   require_fit(job, plan_without_data(job));
 
-  const FinalModel result = fetched_once("the tokenizer's download", [&] { return FinalModel(base); });
+  const FinalModel result = fetched_once("the tokenizer's download", [&] { return FinalModel(config, base); });
   const std::unique_ptr<Dataset> dataset = load_on_every_rank(config, base);
   require_same_data(config, *dataset);
   job.model.longest_example = longest_example(*dataset, base.config);
@@ -170,29 +169,47 @@ void train(const Config& config, const std::string& name) {
     if (changed) plan = agreed_plan(job, *dataset);
     if (world::rank() == 0) warn_of_untrained_tokens(config, base, *dataset, weights->floats);
   }
-  Engine engine(device.backend, plan.arena_bytes, mesh, config, job.model, plan.layout);
-  const std::optional<StoredWeights> initial = adapter ? std::optional(StoredWeights{adapter->tensors}) : std::nullopt;
-  load_weights(engine.ops(), engine.model().store(), WeightSet::adapters, initial ? &*initial : nullptr, config.seed);
-  load_weights(engine.ops(), engine.model().store(), WeightSet::base, weights ? &*weights : nullptr, config.seed);
-  engine.model().fill_rope_table();
-  world::barrier("every rank to load its weights");
+  const StoredWeights* stored = weights ? &*weights : nullptr;
+  const auto identify = [&] {
+    return world::rank() == 0 ? identify_job(config, job.model, stored, *dataset) : JobIdentity();
+  };
+  CheckpointInfo info = starting_info(start, job, as_given);
+  if (start.checkpoint) require_same_job(*start.checkpoint, info.identity = identify());
 
   Batches batches{*dataset,
                   StepSchedule(config, *dataset, sequence_limit(config, base.config), shape.data_ranks()),
                   plan.layout.tokens_per_pass,
                   backend.traits.row_multiple,
                   {mesh.data_rank(), shape.data_ranks()}};
-  announce_run(job, plan, batches.schedule);
-  std::optional<RunFolder> folder;
-  if (world::rank() == 0) FinalModel::check_room(folder.emplace(config, name).path(), engine);
-  const fs::path output_dir =
-      from_rank_0(folder ? folder->path().string() : std::string(), "rank 0 to take output_dir");
-  log::info("output   {}", output_dir.string());
+  const int64_t steps_left = batches.schedule.steps() - info.progress.steps;
+  if (steps_left < 0) {
+    throw InputError("{} is past this run's last step, {}. Raise epochs or max_steps", start.resumed_from().string(),
+                     batches.schedule.steps());
+  }
+  Engine engine(device.backend, plan.arena_bytes, mesh, config, job.model, plan.layout);
+  load_model(engine, start, adapter, stored, config.seed);
 
-  run_steps(config, batches, engine,
-            {name, output_dir, device.backend, engine.arena(), device.dtype, batches.schedule.steps(),
-             batches.count_passes(), world::rank(), world::size()});
-  result.save(folder ? &*folder : nullptr, engine);
+  announce_run(job, plan, batches.schedule);
+  const ProfiledRun profiled{
+      name,       begin_output(start, config, steps_left, engine), device.backend, engine.arena(), device.dtype,
+      steps_left, batches.passes_from(info.progress.steps),        world::rank(),  world::size()};
+  ReadyRun run{
+      config,  engine, batches, result, start.folder ? &*start.folder : nullptr, profiled, info, start.resumed_from(),
+      identify};
+  return run_to_the_end(run);
+}
+
+}  // namespace
+
+int train(const Config& config, const std::string& name) {
+  accept_profile_requests();
+  world::join(config);
+  const MeshShape shape = mesh_shape(config, world::size());
+  if (from_rank_0(world::rank() == 0 && RunFolder::holds_finished(config), "rank 0 to look at output_dir")) {
+    log::info("{} already holds this job, finished. Set overwrite=true to run it again", config.output_dir);
+    return 0;
+  }
+  return train_on_mesh(config, shape, name);
 }
 
 }  // namespace temper

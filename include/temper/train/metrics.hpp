@@ -6,21 +6,34 @@
 
 #include "temper/core/log.hpp"
 #include "temper/train/engine.hpp"
+#include "temper/train/progress.hpp"
 
 namespace temper {
 
 // Follows a run: writes metrics.jsonl, shows progress and memory, and reports steps that were not applied.
-// It is the only thing in the loop that waits for the device, and only at a step that is logged.
-// Every rank has one, and only rank 0's writes.
+// It waits for the device only at a step that is logged. Every rank has one, and only rank 0's writes.
 class Metrics {
  public:
-  Metrics(const fs::path& file, const Config& config, int64_t steps, Engine& engine);
+  // The run cannot go on.
+  struct Divergence {
+    int64_t step;  // from 0: one whose gradient was not finite
+    std::string what;
+  };
+
+  // A resumed run's metrics.jsonl starts as the copy in its `checkpoint`.
+  Metrics(const fs::path& output_dir, const fs::path& checkpoint, const Config& config, int64_t steps,
+          const Progress& start, Engine& engine);
 
   // After the engine has queued the step. Step and epoch count from 0.
   void record(int64_t step, int64_t epoch, const Batch& batch, double learning_rate);
 
-  // Prints how the run went. A run that never applied a step is a RunError.
-  void finish() const;
+  // Waits for every step so far.
+  const Progress& settle();
+
+  const std::optional<Divergence>& divergence() const { return divergence_; }
+
+  // Prints how the run went.
+  void finish();
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -37,28 +50,29 @@ class Metrics {
   };
 
   Step collect();
+  void count(const Step& step);
+  void write_line(const std::string& fields);
   void log_step(const Step& step);
   void log_memory(int64_t number) const;
 
   std::optional<File> file_;
   const Config& config_;
+  int64_t first_step_;
   int64_t steps_;
   Engine& engine_;
-  log::ProgressBar bar_{"train"};
+  std::optional<log::ProgressBar> bar_{"train"};
   std::vector<Step> uncollected_;
+  Progress progress_;
+  std::optional<Divergence> divergence_;
 
   // Since the last line.
   Clock::time_point line_time_ = Clock::now();
   int64_t line_tokens_ = 0;
   double flops_ = 0;
 
-  // Over the run.
+  // Since this process began to train.
   Clock::time_point start_time_ = line_time_;
   int64_t tokens_ = 0;
-  double first_loss_ = 0;
-  double last_loss_ = 0;
-  int64_t skipped_ = 0;
-  int64_t skipped_in_a_row_ = 0;
 };
 
 }  // namespace temper

@@ -22,6 +22,8 @@ class Optimizer {
   // The device decides this, and how far to clip; the host does not wait.
   void update(int64_t step, double rate, ConstTensor squared_norm) const;
 
+  Moments& moments() const { return *moments_; }
+
  private:
   Ops& ops_;
   const ParameterStore& store_;

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <csignal>
+#include <string_view>
+
+namespace temper {
+
+// While one lives, SIGTERM and SIGINT ask the run to stop, and do not end the process. A second Ctrl-C still does.
+class StopSignals {
+ public:
+  StopSignals();
+  StopSignals(const StopSignals&) = delete;
+  StopSignals& operator=(const StopSignals&) = delete;
+  ~StopSignals();
+
+  // The signal that any rank has had, or 0. Every rank must ask at the same points, and gets the same answer.
+  static int agreed();
+
+  static std::string_view name_of(int signal) { return signal == SIGINT ? "SIGINT" : "SIGTERM"; }
+
+ private:
+  struct sigaction terminate_before_ {};
+  struct sigaction interrupt_before_ {};
+};
+
+}  // namespace temper

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+namespace temper {
+
+// What a run knows of its past, beside its tensors.
+struct Progress {
+  int64_t steps = 0;  // taken
+  int64_t skipped = 0;
+  int64_t skipped_in_a_row = 0;
+  double first_loss = std::numeric_limits<double>::quiet_NaN();
+  double last_loss = std::numeric_limits<double>::quiet_NaN();
+  int64_t best_step = 0;  // with the lowest evaluation loss; 0 before any
+  double best_loss = std::numeric_limits<double>::quiet_NaN();
+};
+
+}  // namespace temper

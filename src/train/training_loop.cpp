@@ -1,0 +1,95 @@
+#include "src/train/training_loop.hpp"
+
+#include "src/train/non_finite.hpp"
+#include "temper/parallel/stop_signals.hpp"
+#include "temper/parallel/world.hpp"
+#include "temper/train/metrics.hpp"
+
+namespace temper {
+namespace {
+
+class TrainingLoop {
+ public:
+  explicit TrainingLoop(ReadyRun& run)
+      : run_(run),
+        config_(run.config),
+        steps_(run.batches.schedule.steps()),
+        metrics_(run.profiled.output_dir, run.resumed_from, config_, steps_, run.start.progress, run.engine) {}
+
+  // Returns the signal that stopped it, or 0.
+  int take_steps() {
+    const Profiler profiler(config_, run_.profiled);
+    for (int64_t step = run_.start.progress.steps; step < steps_; ++step) {
+      const Range range("step", step);
+      const Batch batch = run_.batches.pack(step);
+      const double rate = learning_rate(config_, step, steps_);
+      run_.engine.step(step, batch, rate);
+      metrics_.record(step, run_.batches.schedule.epoch_of(step), batch, rate);
+      give_up_if_diverged();
+
+      const int signal = step + 1 < steps_ ? StopSignals::agreed() : 0;
+      if (signal != 0) log::info("{}: stopping after step {}", StopSignals::name_of(signal), step + 1);
+      if (signal != 0 || is_due(step + 1, config_.checkpoint.every_n_steps)) checkpoint();
+      if (signal != 0) return signal;
+    }
+    return 0;
+  }
+
+  Metrics& metrics() { return metrics_; }
+
+ private:
+  static bool is_due(int64_t number, int64_t every) { return every > 0 && number % every == 0; }
+
+  void give_up_if_diverged() {
+    const std::optional<Metrics::Divergence>& found = metrics_.divergence();
+    if (!found) return;
+    const std::string cause = find_first_bad_tensor(run_.engine, found->step, run_.batches.pack(found->step));
+    throw RunError("{}. {}. Lower optimizer.lr, or check that the model's weights are finite", found->what, cause);
+  }
+
+  void checkpoint() {
+    CheckpointInfo& info = run_.start;
+    const Progress progress = metrics_.settle();
+    give_up_if_diverged();
+    if (info.identity.empty()) info.identity = run_.identify();
+    CheckpointInfo now = info;
+    now.progress = progress;
+    const int64_t spared = config_.checkpoint.keep_best ? progress.best_step : 0;
+    log::info("saved    {}",
+              save_checkpoint(run_.profiled.output_dir, now, run_.engine, config_.checkpoint.keep, spared).string());
+  }
+
+  ReadyRun& run_;
+  const Config& config_;
+  int64_t steps_;
+  Metrics metrics_;
+};
+
+}  // namespace
+
+Batch Batches::pack(int64_t step) {
+  const Range range("data");
+  return pack_batch(dataset, schedule.examples(step), tokens_per_pass, row_multiple, own);
+}
+
+int64_t Batches::passes_from(int64_t first_step) {
+  int64_t passes = 0;
+  for (int64_t step = first_step; step < schedule.steps(); ++step) {
+    passes += std::ssize(cut_into_passes(dataset, schedule.examples(step), tokens_per_pass, own.count)) / own.count;
+  }
+  return passes;
+}
+
+int run_to_the_end(ReadyRun& run) {
+  const StopSignals signals;
+  TrainingLoop loop(run);
+  if (const int signal = loop.take_steps()) {
+    log::info("stopped  the same command resumes");
+    return signal;
+  }
+  loop.metrics().finish();
+  run.result.save(run.folder, run.engine);
+  return 0;
+}
+
+}  // namespace temper

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "src/train/checkpoint.hpp"
+#include "src/train/final_model.hpp"
+#include "temper/data/step_schedule.hpp"
+#include "temper/profiler/profiler.hpp"
+
+namespace temper {
+
+// A run's steps, as this rank takes them.
+struct Batches {
+  const Dataset& dataset;
+  StepSchedule schedule;
+  int64_t tokens_per_pass;
+  int64_t row_multiple;
+  DataRank own;
+
+  Batch pack(int64_t step);
+  int64_t passes_from(int64_t first_step);
+};
+
+// A run that is loaded and ready to take its next step.
+struct ReadyRun {
+  const Config& config;
+  Engine& engine;
+  Batches batches;
+  const FinalModel& result;
+  const RunFolder* folder;                // on rank 0 alone
+  ProfiledRun profiled;                   // its output_dir is the run's, on every rank
+  CheckpointInfo start;                   // where it stands, and its batch sizes
+  fs::path resumed_from;                  // empty at step 0
+  std::function<JobIdentity()> identify;  // called only if a checkpoint is written
+};
+
+// Trains to the end and saves final/, and returns 0; or returns the signal that stopped it, after a checkpoint.
+int run_to_the_end(ReadyRun& run);
+
+}  // namespace temper
