@@ -35,7 +35,9 @@ constexpr std::array<std::string_view, 9> kChartedFields{"loss",
                                                          "reserved_memory_bytes"};
 
 constexpr std::chrono::seconds kShortestPageRest{3};
-constexpr int kPageRestPerWrite = 100;  // so that writing takes 1% of one core at most
+constexpr int kPageRestPerWrite = 100;  // so that writing takes 1% of the time
+constexpr std::chrono::seconds kLongestPageRest{
+    120};  // after a disk that stalled once; curves.js expects sooner than 600
 
 double curves_clock() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
@@ -45,6 +47,14 @@ double curves_clock() {
 std::string tensorboard_tag(const std::string& field) {
   if (field.starts_with("eval_")) return "eval/" + field.substr(field.find('_') + 1);
   return (field.ends_with("_bytes") ? "memory/" : "train/") + field;
+}
+
+// What write_file leaves if the job is killed inside it.
+void remove_unfinished_pages(const fs::path& output_dir) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(output_dir)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with("report.html.") && name.ends_with(".partial")) fs::remove(entry.path());
+  }
 }
 
 // The lines so far, as much of them as the page shows.
@@ -87,6 +97,7 @@ class Curves::Writer {
         page_path_(output_dir / "report.html"),
         about_(std::move(about)) {
     attempt([&] { events_.emplace(output_dir / "tensorboard", curves_clock()); });
+    attempt([&] { remove_unfinished_pages(output_dir); });
     std::ifstream earlier(metrics_path_);
     for (std::string line; std::getline(earlier, line);) attempt([&] { take(line); });
     with_events([](EventFile& events) { events.flush(); });
@@ -160,7 +171,8 @@ class Curves::Writer {
     while (true) {
       const Clock::time_point began = Clock::now();
       attempt([&] { write("running"); });
-      const auto rest = std::max<Clock::duration>(kShortestPageRest, kPageRestPerWrite * (Clock::now() - began));
+      const auto rest =
+          std::clamp<Clock::duration>(kPageRestPerWrite * (Clock::now() - began), kShortestPageRest, kLongestPageRest);
       std::unique_lock lock(mutex_);
       if (wake_.wait_for(lock, rest, [&] { return finished_; })) return;
     }

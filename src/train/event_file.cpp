@@ -3,8 +3,10 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
+#include <charconv>
 
 namespace temper {
 namespace {
@@ -69,12 +71,19 @@ uint32_t masked_crc32c(std::string_view bytes) {
 
 File replace_event_files(const fs::path& folder, double time) {
   make_directories(folder);
+  // An open TensorBoard only moves on to a later name, which a quick restart or another host's clock might not give.
+  auto stamp = static_cast<int64_t>(time);
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    if (entry.path().filename().string().starts_with(kEventFilePrefix)) fs::remove(entry.path());
+    const std::string name = entry.path().filename();
+    if (!name.starts_with(kEventFilePrefix)) continue;
+    uint32_t earlier = 0;
+    std::from_chars(name.data() + kEventFilePrefix.size(), name.data() + name.size(), earlier);
+    stamp = std::max(stamp, int64_t{earlier} + 1);
+    fs::remove(entry.path());
   }
   std::array<char, 65> host{};
   ::gethostname(host.data(), host.size() - 1);
-  return File::create(folder / fmt::format("{}{}.{}", kEventFilePrefix, static_cast<int64_t>(time), host.data()));
+  return File::create(folder / fmt::format("{}{}.{}", kEventFilePrefix, stamp, host.data()));
 }
 
 }  // namespace

@@ -30,6 +30,7 @@ const probe = {
       } catch (error) {
         this.errors.push(error.stack);
       }
+      for (let timer = setTimeout(() => {}); timer > 0; timer--) clearTimeout(timer); // they would find no page
       const planted = document.querySelectorAll("u").length;
       const json = JSON.stringify({ ...this.seen, errors: this.errors, title: this.text("h1"), planted });
       const escape = (c) => `\\u00${c.charCodeAt(0).toString(16)}`;

@@ -22,6 +22,7 @@ function formatSpan(seconds) {
 const formatDate = (seconds) =>
   new Date(1000 * seconds).toLocaleString([], { month: "short", day: "numeric", hour: "numeric", minute: "2-digit" });
 const formatLoss = (loss) => (loss < 1e4 ? loss.toFixed(4) : formatNumber(loss));
+const capitalized = (text) => text.replace(/^./, (first) => first.toUpperCase());
 const orBroken = (value, format) => (value === null ? "not finite" : format(value));
 
 // A point is one step, or a stretch of them folded together. Its values are null if none was finite.
@@ -69,6 +70,19 @@ function outline(points) {
   return points.flatMap(({ lowStep, low, highStep, high }) =>
     lowStep === highStep ? [[lowStep, low]] : [[lowStep, low], [highStep, high]].sort((a, b) => a[0] - b[0]),
   );
+}
+
+// The lowest and highest value in each column of pixels, for points so dense that a line through them is a smear.
+function columns(points, xOf) {
+  const ranges = new Map();
+  points.forEach((point, i) => {
+    const before = points[i - 1] ?? point;
+    for (let x = Math.round(xOf(before.step)); x <= Math.round(xOf(point.step)); x++) {
+      const [low, high] = ranges.get(x) ?? [before.mean, before.mean];
+      ranges.set(x, [Math.min(low, point.low), Math.max(high, point.high)]);
+    }
+  });
+  return ranges;
 }
 
 // {share: 0 to 1 from the bottom for a value, ticks: [[value, label]]}
@@ -173,9 +187,14 @@ class Chart {
     lines.forEach(({ curve, color, smoothed, dotted }, i) => {
       const valueOf = (point) => (smoothed ? point.smoothed : point.mean);
       const path = shown[i].map((point) => [point.step, valueOf(point)]);
-      stroke(color, outline(shown[i]), 1, 0.45);
+      if (shown[i].length < width() / 2) {
+        stroke(color, outline(shown[i]), 1, 0.45);
+      } else {
+        for (const [x, [low, high]] of columns(shown[i], xOf)) sheet.box(color, x, yOf(high), 1, yOf(low) - yOf(high), 0.4);
+      }
       stroke(color, path, 2, 1);
-      if (path.length <= (dotted ? MOST_DOTS : 1)) for (const [step, value] of path) sheet.dot(color, xOf(step), yOf(value), 3.5);
+      const dots = path.length <= (dotted ? MOST_DOTS : 1) ? path : [];
+      for (const [step, value] of dots) sheet.dot(color, xOf(step), yOf(value), 3.5);
       for (const { brokenStep } of curve.all) {
         if (brokenStep >= 0) sheet.box("--red", xOf(brokenStep) - 1, 0, 2, bottom, 0.6);
       }
@@ -259,17 +278,16 @@ function showSummary() {
 
   const left = state === "running" && data.seconds_per_step !== null && data.seconds_per_step * (data.steps - data.step);
   const timed = data.first_time !== null;
-  const time = running
-    ? tile("Time left", left === false ? "–" : formatSpan(left), left ? `until ${formatDate(data.written + left)}` : "")
-    : tile("First step to last", timed ? formatSpan(data.last_time - data.first_time) : "–", timed ? `from ${formatDate(data.first_time)}` : "");
+  const taken = timed ? [formatSpan(data.last_time - data.first_time), `from ${formatDate(data.first_time)}`] : ["–"];
+  const ahead = left ? [formatSpan(left), `until ${formatDate(data.written + left)}`] : ["–"];
   const { loss, eval_loss: evaluation, grad_norm: norm } = curves;
   const best = evaluation.finite.reduce((best, point) => (point.low < best.low ? point : best), evaluation.finite[0]);
   const lossTrend = loss.finite.length > 1 ? `from ${formatLoss(loss.finite[0].mean)}` : "";
   const epoch = data.epoch > 0 ? `, in epoch ${data.epoch}` : "";
   fill(byId("summary"), [
-    tile("State", [swatch(color), state.replace(/^./, (c) => c.toUpperCase())], `as of ${formatDate(data.written)}`),
+    tile("State", [swatch(color), capitalized(state)], `as of ${formatDate(data.written)}`),
     tile("Step", formatCount(data.step), `of ${formatCount(data.steps)}${epoch}`),
-    time,
+    running ? tile("Time left", ...ahead) : tile("First step to last", ...taken),
     tile("Last loss", loss.all.length > 0 ? orBroken(loss.last, formatLoss) : "–", lossTrend),
     tile("Best evaluation", best ? formatLoss(best.low) : "–", best ? `at step ${formatCount(best.lowStep)}` : ""),
   ]);
@@ -277,7 +295,7 @@ function showSummary() {
 
   const notes = [
     state === "silent" && `The job has not rewritten this page for ${formatSpan(silence)}. It may have been killed.`,
-    !running && data.state !== state && `The run ${data.state}`,
+    !running && data.state !== state && capitalized(data.state),
     norm.broken > 0 && `The gradient was not finite in ${formatCount(norm.broken)} of the logged steps, marked in red.`,
   ];
   showHeader("training run", data.run, data.facts.map((fact) => fact.join(" ")), notes.filter(Boolean));
@@ -313,7 +331,7 @@ function reloadWhenIdle() {
 showSummary();
 showConfig();
 const charts = makeCharts();
-byId("smoothing").value = kept.smoothing ?? 1 - 2 / Math.sqrt(Math.max(curves.loss.all.length, 4));
+byId("smoothing").value = kept.smoothing ?? clamp(1 - 3 / Math.sqrt(curves.loss.all.length), 0, 0.9);
 byId("logarithmic").checked = kept.logarithmic ?? false;
 byId("smoothing").oninput = () => {
   kept.smoothing = byId("smoothing").value;
