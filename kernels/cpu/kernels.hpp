@@ -34,6 +34,7 @@ class CpuKernels final : public Kernels {
                  Tensor workspace) override;
   void attention_backward(const AttentionGradients& d, ConstTensor dout, ConstTensor qkv, ConstTensor out,
                           ConstTensor lse, const Sequences& sequences, Heads heads, Tensor workspace) override;
+  void cached_attention(Tensor out, ConstTensor qkv, ConstTensor cache, Heads heads) override;
   void swiglu(Tensor y, ConstTensor gate_up) override;
   void swiglu_backward(Tensor dgate_up, ConstTensor dy, ConstTensor gate_up) override;
   void dropout(Tensor y, ConstTensor x, ConstTensor examples, ConstTensor positions, const DropoutMask& mask,

@@ -31,6 +31,7 @@ void CpuKernels::cross_entropy(Tensor losses, Tensor logits, ConstTensor targets
     const double total = sum_vectors(logits.cols(), weight);
 
     losses.as<float>()[row] = static_cast<float>(std::log(total) + (double{peak} - load(values, target, 1)[0]));
+    if (gradient_scale == 0) return;
     const auto target_gradient = static_cast<float>(gradient_scale * (weight(target, 1)[0] / total - 1));
     const auto scale = static_cast<float>(gradient_scale / total);
     for_vectors(logits.cols(), [=](int64_t i, int lanes) { store(values, i, weight(i, lanes) * scale, lanes); });

@@ -108,12 +108,23 @@ Shape choose_task_shape(Shape c, int64_t most_rows, int threads) {
   return best;
 }
 
+// c = a · bᵀ for one row of a, as in generating a token. Each weight is used once, so it is read where it lies.
+void multiply_one_row(const Threads& threads, Out c, In a, ConstTensor b, const MatmulOptions& options) {
+  threads.for_rows(b.shape(), [&](int64_t col) {
+    const In weights = In(b).at(col);
+    const auto product = [=](int64_t k, int lanes) { return load(a, k, lanes) * load(weights, k, lanes); };
+    const Vec sum = splat(options.scale * static_cast<float>(sum_vectors(b.cols(), product)));
+    store(c, col, options.accumulate ? sum + load(c, col, 1) : sum, 1);
+  });
+}
+
 static_assert(kPackedCols % kTileCols == 0 && kSliceDepth % kLanes == 0);
 static_assert(kPackedRows % kTileRows == 0 && kPackedRows % kLanes == 0 && kStagedRows % kTileRows == 0);
 
 }  // namespace
 
 void CpuKernels::matmul(Tensor c, ConstTensor a, ConstTensor b, const MatmulOptions& options, Tensor workspace) {
+  if (c.rows() == 1 && options.transpose_b && !options.transpose_a) return multiply_one_row(threads_, c, a, b, options);
   const Operand left{a, options.transpose_a};
   const Operand right{b, options.transpose_b};
   const int64_t depth = options.transpose_a ? a.rows() : a.cols();

@@ -61,6 +61,9 @@ class CudaKernels final : public Kernels {
                           ConstTensor lse, const Sequences& sequences, Heads heads, Tensor workspace) override {
     attention_.backward(d, dout, qkv, out, lse, sequences, heads, workspace);
   }
+  void cached_attention(Tensor out, ConstTensor qkv, ConstTensor cache, Heads heads) override {
+    cuda::cached_attention(context_, out, qkv, cache, heads);
+  }
   void swiglu(Tensor y, ConstTensor gate_up) override { cuda::swiglu(context_, y, gate_up); }
   void swiglu_backward(Tensor dgate_up, ConstTensor dy, ConstTensor gate_up) override {
     cuda::swiglu_backward(context_, dgate_up, dy, gate_up);

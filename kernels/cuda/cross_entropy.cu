@@ -45,6 +45,7 @@ __global__ void __launch_bounds__(kLossThreads<N>)
   const float row_max = block_max(own_max);
   const float row_sum = block_sum(own_sum * __expf(own_max - row_max));
   if (threadIdx.x == 0) losses[blockIdx.x] = (row_max - target_logit) + logf(row_sum);
+  if (gradient_scale == 0) return;
 
   // From the end, which L2 saw last.
   const float normaliser = 1.0F / row_sum;

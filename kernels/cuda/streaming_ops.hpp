@@ -41,6 +41,9 @@ void rope(const CudaContext& context, Tensor qkv, ConstTensor positions, ConstTe
 void rope_backward(const CudaContext& context, Tensor dqkv, const AttentionGradients& d, ConstTensor positions,
                    ConstTensor angles, Heads heads);
 
+// cached_attention.cu
+void cached_attention(const CudaContext& context, Tensor out, ConstTensor qkv, ConstTensor cache, Heads heads);
+
 // swiglu.cu
 void swiglu(const CudaContext& context, Tensor y, ConstTensor gate_up);
 void swiglu_backward(const CudaContext& context, Tensor dgate_up, ConstTensor dy, ConstTensor gate_up);

@@ -16,6 +16,7 @@ struct CrossEntropyCase {
   float bound = 5;
   float centre = 0;
   float planted = 0;  // if not 0, the logit in the middle of the first row
+  float gradient_scale = 0.3F;
 };
 
 double log_sum_exp(const Values& x, int64_t row) {
@@ -27,23 +28,23 @@ double log_sum_exp(const Values& x, int64_t row) {
 }
 
 void check_cross_entropy(Fixture& f, const CrossEntropyCase& c) {
-  constexpr float kGradientScale = 0.3F;
   const std::vector<int32_t> targets = f.random_indices(c.shape.rows, c.shape.cols);
   Values start = f.random(c.shape, c.bound, c.centre);
   if (c.planted != 0) start.at(0, c.shape.cols / 2) = c.planted;
   const Tensor logits = f.in_out("logits", f.dtype(), start, c.gap);
   const Tensor losses = f.output("losses", DType::f32, {1, c.shape.rows});
   const Values x = f.read(logits);
-  f.ops().cross_entropy(losses, logits, f.input("targets", targets), kGradientScale);
+  f.ops().cross_entropy(losses, logits, f.input("targets", targets), c.gradient_scale);
 
   std::vector<double> lse(c.shape.rows);
   for (int64_t n = 0; n < c.shape.rows; ++n) lse[n] = log_sum_exp(x, n);
   f.expect(losses, [&](int64_t /*row*/, int64_t n) {
     return Expected{lse[n] - x(n, targets[n]), kFloatError * (1 + (std::abs(lse[n]) + std::abs(x(n, targets[n]))) / 8)};
   });
+  if (c.gradient_scale == 0) return f.expect_same(logits, x);
   f.expect(logits, [&](int64_t n, int64_t i) {
     const Expected p = exponential_term(std::exp(x(n, i) - lse[n]), std::abs(x(n, i)) + std::abs(lse[n]));
-    return (p - term(i == targets[n] ? 1 : 0)) * kGradientScale;
+    return (p - term(i == targets[n] ? 1 : 0)) * c.gradient_scale;
   });
 }
 
@@ -81,6 +82,7 @@ void run_loss_cases(Table& table) {
              {"logits whose exp underflows", {3, 300}, 0, 5, -300},
              {"one logit far above the rest", {2, 300}, 0, 5, 0, 90},
              {"a NaN reaches its row's loss, and no other", {3, 300}, 0, 5, 0, kNotANumber},
+             {"the loss alone", {3, 300}, 0, 5, 0, 0, 0},
              {each_misaligned(), {3, 64}},
              {full_size("SmolLM2"), {9, 49152}},
              {full_size("Llama 2 7B"), {9, 32000}},

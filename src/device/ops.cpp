@@ -85,14 +85,16 @@ double per_element(ConstTensor t, double flops) { return static_cast<double>(t.e
 double moved(ConstTensor t, double times = 1) { return static_cast<double>(t.bytes()) * times; }
 
 // q · kᵀ and p · v, over only the keys that each query sees.
+double attention_flops(int64_t tokens, Heads heads) {
+  const auto length = static_cast<double>(tokens);
+  const double reach = heads.window > 0 ? std::min<double>(heads.window, length) : length;
+  return 4 * (0.5 * reach * (reach + 1) + (length - reach) * reach) * static_cast<double>(heads.query_width());
+}
+
 double attention_flops(const Sequences& sequences, Heads heads) {
-  double pairs = 0;
-  for (int i = 0; i < sequences.count(); ++i) {
-    const int length = sequences.length(i);
-    const double reach = heads.window > 0 ? std::min(heads.window, length) : length;
-    pairs += 0.5 * reach * (reach + 1) + (length - reach) * reach;
-  }
-  return 4 * pairs * static_cast<double>(heads.query_width());
+  double flops = 0;
+  for (int i = 0; i < sequences.count(); ++i) flops += attention_flops(sequences.length(i), heads);
+  return flops;
 }
 
 }  // namespace
@@ -269,6 +271,16 @@ void Ops::attention_backward(const AttentionGradients& d, ConstTensor dout, Cons
       [&](Kernels& k) { k.attention_backward(d, dout, qkv, out, lse, sequences, heads, workspace); });
 }
 
+void Ops::cached_attention(Tensor out, ConstTensor qkv, ConstTensor cache, Heads heads) {
+  const Operands check("cached_attention");
+  check.expect_qkv(qkv, heads);
+  check.expect("out", out, qkv.dtype(), {qkv.rows(), heads.query_width()});
+  check.expect("cache", cache, qkv.dtype(), {std::max(cache.rows(), qkv.rows()), 2 * heads.key_width()});
+  require(heads.window >= 0, "cached_attention: a window of {}", heads.window);
+  const double flops = attention_flops(cache.rows(), heads) - attention_flops(cache.rows() - qkv.rows(), heads);
+  run("cached_attention", {out, qkv, cache}, {flops}, [&](Kernels& k) { k.cached_attention(out, qkv, cache, heads); });
+}
+
 void Ops::swiglu(Tensor y, ConstTensor gate_up) {
   Operands("swiglu").expect_swiglu(y, gate_up);
   run("swiglu", {y, gate_up}, {per_element(y, 5)}, [&](Kernels& k) { k.swiglu(y, gate_up); });
@@ -300,7 +312,8 @@ void Ops::cross_entropy(Tensor losses, Tensor logits, ConstTensor targets, float
   check.expect_float("logits", logits, Layout::strided);
   check.expect("losses", losses, DType::f32, {1, logits.rows()});
   check.expect("targets", targets, DType::i32, losses.shape());
-  run("cross_entropy", {logits, targets}, {per_element(logits, 6), moved(logits, 2) + moved(losses, 2)},
+  const double sweeps = gradient_scale == 0 ? 1 : 2;
+  run("cross_entropy", {logits, targets}, {per_element(logits, 3 * sweeps), moved(logits, sweeps) + moved(losses, 2)},
       [&](Kernels& k) { k.cross_entropy(losses, logits, targets, gradient_scale); });
 }
 

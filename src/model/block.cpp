@@ -80,7 +80,7 @@ void Block::forward(Ops& ops, const Pass& pass, ConstTensor angles, Tensor branc
     qkv_.forward(ops, pass, a.qkv, a.n1);
     if (q_norm_ != nullptr) ops.head_norm(a.qkv, a.raw_qk, {q_norm_->value, k_norm_->value}, heads_, eps_);
     ops.rope(a.qkv, pass.positions, angles, heads_);
-    ops.attention(a.att.x, a.lse, a.qkv, pass.sequences, heads_);
+    attend(ops, pass, a);
     proj_.forward(ops, pass, a.h, a.att);
   }
   const Range range("mlp");
@@ -88,6 +88,13 @@ void Block::forward(Ops& ops, const Pass& pass, ConstTensor angles, Tensor branc
   gate_up_.forward(ops, pass, a.gate_up, a.n2);
   ops.swiglu(a.act.x, a.gate_up);
   down_.forward(ops, pass, branch, a.act);
+}
+
+void Block::attend(Ops& ops, const Pass& pass, const Activations& a) const {
+  if (!a.cache) return ops.attention(a.att.x, a.lse, a.qkv, pass.sequences, heads_);
+  ops.convert(a.cache.slice_rows(a.cache.rows() - pass.rows(), pass.rows()),
+              a.qkv.slice_cols(heads_.query_width(), cache_width()));
+  ops.cached_attention(a.att.x, a.qkv, a.cache, heads_);
 }
 
 // x and h already hold their residual sums, so no norm is given a skip to add.

@@ -51,12 +51,12 @@ void Linear::declare_adapters(ParameterStore& store, const ModelSpec& spec, cons
     output.first_u = std::ssize(a) * rank_;
     output.dropout_site = store.trainable_elements();
     const ParameterPart b{adapter_tensor_name(module, LoraMatrix::b), {projection.width, Cut::all(rank_)}};
-    output.b = &store.declare({module + ".lora_B", ParameterKind::lora_b, spec.dtype, true, {b}});
+    output.b = &store.declare({module + ".lora_B", ParameterKind::lora_b, spec.dtype, !spec.frozen, {b}});
     a.push_back({adapter_tensor_name(module, LoraMatrix::a), {Cut::all(rank_), in_}});
   }
   if (a.empty()) return;
   a_ = &store.declare(
-      {fmt::format("{}.{}.lora_A", scope, name_), ParameterKind::lora_a, spec.dtype, true, std::move(a)});
+      {fmt::format("{}.{}.lora_A", scope, name_), ParameterKind::lora_a, spec.dtype, !spec.frozen, std::move(a)});
 }
 
 void Linear::forward(Ops& ops, const Pass& pass, Tensor y, const Input& input) const {
@@ -104,7 +104,7 @@ Buffer Linear::backward(Ops& ops, const Pass& pass, ConstTensor dy, const Input&
 
 // u = dropout(x) · Aᵀ. One product serves every adapter, unless dropout gives each its own input, as in PEFT.
 void Linear::project_down(Ops& ops, const Pass& pass, const Input& input) const {
-  if (dropout_ == 0) {
+  if (!drops(pass)) {
     ops.matmul(input.u, input.x, a_->value, {.transpose_b = true});
     return;
   }
@@ -119,7 +119,7 @@ void Linear::project_down(Ops& ops, const Pass& pass, const Input& input) const 
 
 // Adds to A's gradient, and overwrites dx, if given, with the adapters' share of it. Masks are made again, not kept.
 void Linear::project_down_backward(Ops& ops, const Pass& pass, Tensor dx, ConstTensor du, ConstTensor x) const {
-  if (dropout_ == 0) {
+  if (!drops(pass)) {
     ops.matmul(a_->gradient, du, x, {.transpose_a = true, .accumulate = true});
     if (dx) ops.matmul(dx, du, a_->value);
     return;
@@ -138,7 +138,7 @@ void Linear::project_down_backward(Ops& ops, const Pass& pass, Tensor dx, ConstT
 }
 
 DropoutMask Linear::mask(const Pass& pass, const Output& output) const {
-  return {pass.dropout_key[output.dropout_site], dropout_, in_.first};
+  return {pass.dropout_key.value()[output.dropout_site], dropout_, in_.first};
 }
 
 }  // namespace temper

@@ -109,17 +109,26 @@ void Llama::backward(const Pass& pass, Tensor dres, Tensor carry) {
   store_.release(kEmbeddingUnit);
 }
 
+Cut Llama::own_targets(const Pass& pass) const {
+  const Communicator& group = store_.mesh().tensor;
+  const int64_t first = pass.target_count() * group.rank() / group.size();
+  return {first, pass.target_count() * (group.rank() + 1) / group.size() - first, pass.target_count()};
+}
+
+// Sized by rows and not by targets, so that a pass's memory depends on its length alone.
+Shape Llama::logits_chunk(const Pass& pass) const {
+  const int64_t width = round_up(spec_.llama.vocabulary, kLogitsMultiple);
+  const int64_t fitting = ops_.traits().logits_bytes / (width * size_of(spec_.dtype)) / kChunkMultiple * kChunkMultiple;
+  return {std::min(ceil_div(pass.rows(), store_.mesh().tensor.size()), std::max(fitting, kChunkMultiple)), width};
+}
+
 // The loss of logits = norm(x) · headᵀ, and dres = its gradient. Only rows with a target get logits, a chunk at a time,
 // and each chunk's backward follows at once, so [N, vocabulary] never exists. A tensor group shares out the targets.
 void Llama::head(const Pass& pass, Tensor loss_sum, Tensor dres, const Residual& residual, float gradient_scale) {
   const Range range("head");
-  const Communicator& group = store_.mesh().tensor;
   const Tensor x = residual.branch;
   const DType dtype = spec_.dtype;
-  const int64_t width = round_up(spec_.llama.vocabulary, kLogitsMultiple);
-  const int64_t fitting = ops_.traits().logits_bytes / (width * size_of(dtype)) / kChunkMultiple * kChunkMultiple;
-  // Sized by rows and not by targets, so that a pass's memory depends on its length alone.
-  const int64_t chunk = std::min(ceil_div(pass.rows(), group.size()), std::max(fitting, kChunkMultiple));
+  const auto [chunk, width] = logits_chunk(pass);
 
   const Buffer normed = temporary(ops_, "final norm", dtype, x.shape());
   const Buffer dnormed = temporary(ops_, "final norm gradient", dtype, x.shape());
@@ -131,8 +140,8 @@ void Llama::head(const Pass& pass, Tensor loss_sum, Tensor dres, const Residual&
   store_.acquire(head_unit_);
   ops_.rmsnorm(normed, rstd, x, residual.skip, final_norm_->value, static_cast<float>(spec_.llama.norm_eps));
   ops_.fill(dnormed, 0);
-  const int64_t end = pass.target_count() * (group.rank() + 1) / group.size();
-  for (int64_t first = pass.target_count() * group.rank() / group.size(); first < end; first += chunk) {
+  const Cut own = own_targets(pass);
+  for (int64_t first = own.first, end = own.first + own.count; first < end; first += chunk) {
     const int64_t count = std::min(chunk, end - first);
     const ConstTensor places = pass.target_rows.slice_cols(first, count);
     const Tensor rows = chunk_rows.slice_rows(0, count);  // then their gradient
@@ -147,10 +156,68 @@ void Llama::head(const Pass& pass, Tensor loss_sum, Tensor dres, const Residual&
     ops_.matmul(rows, logits, head_->value);
     ops_.scatter_add_rows(dnormed, rows, places);
   }
-  group.all_reduce(dnormed, Stream::compute);
+  store_.mesh().tensor.all_reduce(dnormed, Stream::compute);
   ops_.fill(dres, 0);
   ops_.rmsnorm_backward(dres, final_norm_->gradient, dnormed, x, rstd, final_norm_->value);
   store_.release(head_unit_);
+}
+
+// Begins a pass that keeps nothing, and takes it through the final norm, whose output it returns. The head's unit is
+// then acquired. A block has read its x by the time it writes its branch, so one x and one h serve every block.
+Buffer Llama::infer(const Pass& pass, Tensor cache, int64_t past) {
+  const Shape shape{pass.rows(), spec_.llama.hidden};
+  Buffer normed = temporary(ops_, "final norm", spec_.dtype, shape);
+  const Buffer x = activation(ops_, {"x"}, spec_.dtype, shape);
+  const Buffer h = activation(ops_, {"h"}, spec_.dtype, shape);
+  store_.begin_forward_pass();
+  store_.acquire(kEmbeddingUnit);
+  ops_.gather_rows(x, embedding_->value, pass.ids);
+  store_.release(kEmbeddingUnit);
+  for (int i = 0; i < spec_.llama.layers; ++i) {
+    const Range layer("layer", i);
+    store_.acquire(unit_of(i));
+    Block::Activations a{.x = x, .h = h};
+    if (cache) a.cache = cache.slice_rows(cache.rows() / spec_.llama.layers * i, past + pass.rows());
+    const std::vector<Buffer> rest = blocks_[i].allocate(ops_, a, Recompute::none, i);
+    blocks_[i].forward(ops_, pass, angles_, x, a, i > 0 ? ConstTensor(h) : ConstTensor());
+    store_.release(unit_of(i));
+  }
+  const Buffer rstd = temporary(ops_, "final rstd", DType::f32, {1, pass.rows()});
+  store_.acquire(head_unit_);
+  ops_.rmsnorm(normed, rstd, x, h, final_norm_->value, static_cast<float>(spec_.llama.norm_eps));
+  return normed;
+}
+
+ConstTensor Llama::token_losses(const Pass& pass, Tensor losses) {
+  const Buffer normed = infer(pass, {}, 0);
+  const Range range("head");
+  const Buffer chunk_logits = temporary(ops_, "logits", spec_.dtype, logits_chunk(pass));
+  const int64_t chunk = chunk_logits.rows();
+  const Buffer chunk_rows = temporary(ops_, "head input", spec_.dtype, {chunk, normed.cols()});
+  const Cut own = own_targets(pass);
+  for (int64_t first = own.first, end = own.first + own.count; first < end; first += chunk) {
+    const int64_t count = std::min(chunk, end - first);
+    const Tensor rows = chunk_rows.slice_rows(0, count);
+    const Tensor logits = chunk_logits.slice_rows(0, count).slice_cols(0, spec_.llama.vocabulary);
+    ops_.gather_rows(rows, normed, pass.target_rows.slice_cols(first, count));
+    ops_.matmul(logits, rows, head_->value, {.transpose_b = true});
+    ops_.cross_entropy(losses.slice_cols(first, count), logits, pass.targets.slice_cols(first, count), 0);
+  }
+  store_.release(head_unit_);
+  store_.end_pass();
+  return losses.slice_cols(own.first, own.count);
+}
+
+Buffer Llama::allocate_cache(int64_t tokens) const {
+  return activation(ops_, {"keys and values"}, spec_.dtype, {spec_.llama.layers * tokens, blocks_[0].cache_width()});
+}
+
+void Llama::next_logits(const Pass& pass, Tensor logits, Tensor cache, int64_t past) {
+  const Buffer normed = infer(pass, cache, past);
+  const Range range("head");
+  ops_.matmul(logits, normed.slice_rows(pass.rows() - 1, 1), head_->value, {.transpose_b = true});
+  store_.release(head_unit_);
+  store_.end_pass();
 }
 
 }  // namespace temper

@@ -85,31 +85,40 @@ void ParameterStore::allocate_group(Unit& unit, std::string name, std::vector<Pa
 
 void ParameterStore::begin_pass(bool last_of_step) {
   visits_done_ = 0;
+  visits_due_ = tour_.size();
+  forward_only_ = false;
   last_pass_ = last_of_step;
 }
 
+void ParameterStore::begin_forward_pass() {
+  begin_pass(/*last_of_step=*/false);
+  visits_due_ = std::ranges::find(tour_, true, &Visit::adds_gradients) - tour_.begin() + 1;
+  forward_only_ = true;
+}
+
 void ParameterStore::acquire(int unit) {
-  require(visits_done_ < tour_.size() && tour_[visits_done_].unit == unit, "unit {} is acquired out of turn", unit);
+  require(visits_done_ < visits_due_ && tour_[visits_done_].unit == unit, "unit {} is acquired out of turn", unit);
   const Visit& visit = tour_[visits_done_];
   if (gatherer_ && visit.reads_values) {
     gatherer_->acquire(unit);
     const size_t next = visits_done_ + 1;
-    if (next < tour_.size() && tour_[next].reads_values) gatherer_->prefetch(tour_[next].unit, unit);
+    if (next < visits_due_ && tour_[next].reads_values) gatherer_->prefetch(tour_[next].unit, unit);
   }
-  if (visit.adds_gradients) reducer_->acquire(unit);
+  if (visit.adds_gradients && !forward_only_) reducer_->acquire(unit);
 }
 
 void ParameterStore::release(int unit) {
   const Visit& visit = tour_[visits_done_++];
   require(visit.unit == unit, "unit {} is released, but {} was acquired", unit, visit.unit);
   if (gatherer_) gatherer_->release(unit);
-  if (!visit.adds_gradients) return;
+  if (!visit.adds_gradients || forward_only_) return;
   const auto adds_more = [&](const Visit& later) { return later.unit == unit && later.adds_gradients; };
   reducer_->release(unit, last_pass_ && std::ranges::none_of(std::span(tour_).subspan(visits_done_), adds_more));
 }
 
 void ParameterStore::end_pass() {
-  require(visits_done_ == tour_.size(), "a pass ends after {} of its {} visits", visits_done_, tour_.size());
+  require(visits_done_ == visits_due_, "a pass ends after {} of its {} visits", visits_done_, visits_due_);
+  if (forward_only_) return;
   reducer_->end_pass();
   if (!last_pass_) return;
   reducer_->end_step();

@@ -1,5 +1,6 @@
 #include "temper/train/engine.hpp"
 
+#include <numeric>
 #include <utility>
 
 #include "temper/train/work.hpp"
@@ -20,12 +21,14 @@ ActivationPolicy activation_policy(const Config& config, const Layout& layout, c
 
 Engine::Engine(Backend& backend, int64_t arena_bytes, const Mesh& mesh, const Config& config, const ModelSpec& model,
                const Layout& layout)
-    : arena_(*backend.runtime, arena_bytes, Arena::isolation_requested()),
+    : data_(layout.data),
+      arena_(*backend.runtime, arena_bytes, Arena::isolation_requested()),
       ops_(backend, arena_),
       model_(ops_, model, mesh, store_options(config, layout), activation_policy(config, layout, backend.traits)),
       optimizer_(ops_, model_.store(), config),
-      feed_(ops_, layout.data.step_tokens, layout.data.step_passes),
+      feed_(ops_, std::max(data_.step_tokens, data_.longest_evaluated), layout.data.step_passes),
       sums_(arena_.allocate("step sums", Category::temporaries, DType::f32, {kMaxUncollected, 3})),
+      cache_(data_.cached_tokens > 0 ? model_.allocate_cache(data_.cached_tokens) : Buffer()),
       dropout_(config.seed, RandomUse::dropout) {}
 
 void Engine::step(int64_t index, const Batch& batch, double learning_rate) {
@@ -35,7 +38,7 @@ void Engine::step(int64_t index, const Batch& batch, double learning_rate) {
   const Tensor squared_norm = sums.slice_cols(1, 1);
   const Tensor flops = sums.slice_cols(2, 1);
 
-  const std::vector<Pass> passes = feed_.send(batch, dropout_[index]);
+  const std::vector<Pass> passes = feed_.send(batch.passes, dropout_[index]);
   ops_.fill(sums, 0);
   double own_flops = 0;
   for (const Pass& pass : passes) {
@@ -56,6 +59,29 @@ std::vector<StepSums> Engine::collect() {
   std::vector<StepSums> sums(std::exchange(uncollected_, 0));
   ops_.runtime().download(sums.data(), sums_.data(), sums_.slice_rows(0, std::ssize(sums)).bytes());
   return sums;
+}
+
+double Engine::loss_sum(const PackedPass& pass) {
+  const MemoryUse last_step = arena_.peak();
+  const Pass sent = feed_.send({&pass, 1}, std::nullopt).front();
+  const Buffer room = temporary(ops_, "token losses", DType::f32, {1, sent.rows()});
+  const ConstTensor own = model_.token_losses(sent, room);
+  std::vector<float> losses(own.cols());
+  if (!losses.empty()) ops_.runtime().download(losses.data(), own.data(), own.bytes());
+  arena_.restore_peak(last_step);
+  return std::accumulate(losses.begin(), losses.end(), 0.0);
+}
+
+std::vector<float> Engine::next_logits(std::span<const int32_t> ids, int64_t past) {
+  require(past + std::ssize(ids) <= data_.cached_tokens, "{} + {} tokens overflow the cache", past, ids.size());
+  PackedPass pass;
+  pass.add({{ids.begin(), ids.end()}, std::vector(ids.size(), kNoLabel)}, 0);
+  std::iota(pass.positions.begin(), pass.positions.end(), static_cast<int32_t>(past));
+  const Buffer on_device = temporary(ops_, "logits", DType::f32, {1, model_.spec().llama.vocabulary});
+  model_.next_logits(feed_.send({&pass, 1}, std::nullopt).front(), on_device, cache_, past);
+  std::vector<float> logits(on_device.cols());
+  ops_.runtime().download(logits.data(), on_device.data(), on_device.bytes());
+  return logits;
 }
 
 }  // namespace temper

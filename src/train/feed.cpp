@@ -26,7 +26,7 @@ Feed::Feed(Ops& ops, int64_t step_tokens, int64_t step_passes)
       slots_{Slot(ops, feed_words(ops, step_tokens, step_passes)),
              Slot(ops, feed_words(ops, step_tokens, step_passes))} {}
 
-std::vector<Pass> Feed::send(const Batch& batch, RandomKey dropout_key) {
+std::vector<Pass> Feed::send(std::span<const PackedPass> packed, std::optional<RandomKey> dropout_key) {
   const Range range("data");
   slots_[turn_].consumed->record(Stream::compute);
   turn_ = 1 - turn_;
@@ -41,8 +41,8 @@ std::vector<Pass> Feed::send(const Batch& batch, RandomKey dropout_key) {
     return on_device;
   };
   std::vector<Pass> passes;
-  passes.reserve(batch.passes.size());
-  for (const PackedPass& pass : batch.passes) {
+  passes.reserve(packed.size());
+  for (const PackedPass& pass : packed) {
     passes.push_back({.ids = place(pass.ids),
                       .positions = place(pass.positions),
                       .examples = place(pass.examples),

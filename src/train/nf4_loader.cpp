@@ -18,7 +18,7 @@ void show_progress(const log::ProgressBar& bar, size_t done, size_t all) {
 
 }  // namespace
 
-Nf4Loader::Nf4Loader(Ops& ops, const ParameterStore& store) : ops_(ops) {
+Nf4Loader::Nf4Loader(Ops& ops, const ParameterStore& store) : ops_(ops), ranks_(store.mesh().shape().ranks()) {
   int64_t largest = 0;
   DType dtype = DType::f32;
   for (const Holding& holding : store.holdings()) {
@@ -61,7 +61,11 @@ void Nf4Loader::copy(const std::map<std::string, StoredNf4>& stored) const {
 
 void Nf4Loader::quantize(TensorReader& reader) const {
   const log::ProgressBar bar("quantize");
-  const size_t ranks = world::size();
+  const size_t ranks = ranks_;
+  // One rank of a larger world may load a model of its own.
+  const auto exchange = [&](std::vector<world::Bytes>& messages, std::string_view what) {
+    if (ranks > 1) messages = world::exchange(std::move(messages), what);
+  };
   for (size_t first = 0; first < matrices_.size(); first += ranks) {
     show_progress(bar, first, matrices_.size());
     // Rank r has round[r].
@@ -70,10 +74,10 @@ void Nf4Loader::quantize(TensorReader& reader) const {
     for (size_t r = 0; r < round.size(); ++r) {
       for (const Holding& holding : round[r].arrays) append_share(requests[r], holding.share);
     }
-    requests = world::exchange(std::move(requests), "which NF4 codes each rank needs");
+    exchange(requests, "which NF4 codes each rank needs");
 
     std::vector<world::Bytes> replies(ranks);
-    if (const size_t own = world::rank(); own < round.size()) {
+    if (const size_t own = ranks > 1 ? world::rank() : 0; own < round.size()) {
       const auto whole = quantize_whole(reader, round[own]);
       for (size_t r = 0; r < ranks; ++r) {
         std::span<const std::byte> request = requests[r];
@@ -86,7 +90,7 @@ void Nf4Loader::quantize(TensorReader& reader) const {
         }
       }
     }
-    replies = world::exchange(std::move(replies), "the NF4 codes of the other ranks' tensors");
+    exchange(replies, "the NF4 codes of the other ranks' tensors");
 
     for (size_t r = 0; r < round.size(); ++r) {
       const std::byte* next = replies[r].data();

@@ -30,6 +30,7 @@ class Nf4Loader {
   std::array<world::Bytes, kArrays> quantize_whole(TensorReader& reader, const Matrix& matrix) const;
 
   Ops& ops_;
+  int ranks_;
   std::vector<Matrix> matrices_;
   Buffer values_;  // a piece of a matrix
   Buffer codes_;   // of that piece

@@ -10,7 +10,8 @@ namespace {
 
 constexpr int64_t kShortestExample = 2;
 constexpr int64_t kLargestDefaultPass = 1
-                                        << 20;   // no device gains from more, and a dry run's host memory grows with it
+                                        << 20;  // no device gains from more, and a dry run's host memory grows with it
+constexpr int64_t kLargestPromptPass = 512;
 constexpr int64_t kNcclReserveBytes = 1 * kGiB;  // an estimate of its buffers for up to four communicators
 
 // Levels of recomputation, from the least: each step makes one more layer selective, and then one more full.
@@ -52,11 +53,18 @@ int64_t bisect(int64_t good, int64_t bad, Passes passes) {
   return good;
 }
 
+int64_t longest_of(const Dataset& dataset) {
+  int longest = 0;
+  for (int64_t i = 0; i < dataset.size(); ++i) longest = std::max(longest, dataset.length(i));
+  return longest;
+}
+
 // The run's steps, as far as memory goes.
 class Steps {
  public:
-  Steps(const PlannedJob& job, const Dataset& dataset)
+  Steps(const PlannedJob& job, const Dataset& dataset, const Dataset* eval = nullptr)
       : dataset_(dataset),
+        longest_evaluated_(eval != nullptr ? longest_of(*eval) : 0),
         data_ranks_(job.mesh.data_ranks()),
         schedule_(job.config, dataset, sequence_limit(job.config, job.model.llama), data_ranks_) {
     for (int64_t step = 0; step < schedule_.steps(); ++step) {
@@ -73,7 +81,7 @@ class Steps {
   // Without cutting any step.
   DataExtent bound(int64_t tokens_per_pass) const {
     const int64_t passes = ceil_div(most_passes(most_tokens_, tokens_per_pass), data_ranks_);
-    return {tokens_per_pass, std::min(most_tokens_, passes * tokens_per_pass), passes};
+    return {tokens_per_pass, std::min(most_tokens_, passes * tokens_per_pass), passes, longest_evaluated_};
   }
 
   DataExtent extent(int64_t tokens_per_pass) {
@@ -88,24 +96,28 @@ class Steps {
 
  private:
   const Dataset& dataset_;
+  int64_t longest_evaluated_;
   int data_ranks_;
   StepSchedule schedule_;
   int64_t most_tokens_ = 0;
   int64_t fullest_ = 0;
 };
 
-int64_t wanted_pass_size(const PlannedJob& job, const Steps& steps) {
+int64_t usual_pass_size(const PlannedJob& job) {
   const Config& config = job.config;
-  const int64_t longest = job.model.longest_example;
-  const int64_t usual = std::min(config.batch_size * sequence_limit(config, job.model.llama), kLargestDefaultPass);
-  const int64_t size = config.memory.tokens_per_pass.value_or(std::max(usual, longest));
+  return config.memory.tokens_per_pass.value_or(
+      std::min(config.batch_size * sequence_limit(config, job.model.llama), kLargestDefaultPass));
+}
+
+int64_t wanted_pass_size(const PlannedJob& job, int64_t longest, int64_t most_tokens) {
+  const int64_t size = job.config.memory.tokens_per_pass.value_or(std::max(usual_pass_size(job), longest));
   if (size < longest) {
     throw InputError(
         "memory.tokens_per_pass = {} cannot hold the longest example, of {} tokens. Raise it, or lower max_seq_len",
         size, longest);
   }
   // A run with a step limit may never reach the longest example.
-  return std::min(size, std::max(steps.most_tokens(), longest));
+  return std::min(size, std::max(most_tokens, longest));
 }
 
 // The least recomputation that fits, or else the most.
@@ -127,6 +139,17 @@ Batch one_full_pass(int64_t tokens, int64_t row_multiple) {
   return batch;
 }
 
+// The largest passes that fit, halving from `wanted` down to `least`.
+Plan plan_frozen(const PlannedJob& job, int64_t wanted, int64_t least, DataExtent data) {
+  for (int64_t size = wanted;; size = std::max(least, size / 2)) {
+    data.pass_tokens = data.step_tokens = size;
+    const Toggle keep = job.mesh.shards > 1 ? job.config.parallel.keep_gathered : Toggle::never;
+    Plan plan = dry_run(job, {.tokens_per_pass = size, .data = data, .keep_gathered = keep != Toggle::never});
+    if (!plan.fits() && keep == Toggle::automatic) plan = dry_run(job, {.tokens_per_pass = size, .data = data});
+    if (plan.fits() || size == least) return plan;
+  }
+}
+
 }  // namespace
 
 Plan dry_run(const PlannedJob& job, const Layout& layout, int rank) {
@@ -134,7 +157,12 @@ Plan dry_run(const PlannedJob& job, const Layout& layout, int rank) {
   Backend dry = open_dry_backend(target.traits);
   Engine engine(dry, Arena::kUnlimited, dry_mesh(job.mesh, rank), job.config, job.model, layout);
   rehearse_loading(engine.ops(), engine.model().store());
-  engine.step(0, one_full_pass(layout.data.pass_tokens, target.traits.row_multiple), 0);
+  const DataExtent& data = layout.data;
+  const int64_t multiple = target.traits.row_multiple;
+  if (!job.model.frozen) engine.step(0, one_full_pass(data.pass_tokens, multiple), 0);
+  if (data.longest_evaluated > 0) engine.loss_sum(one_full_pass(data.evaluation_pass_tokens(), multiple).passes[0]);
+  if (data.cached_tokens > 0)
+    engine.next_logits(std::vector<int32_t>(std::min(data.pass_tokens, data.cached_tokens)), 0);
 
   const int64_t arena = engine.arena().high_water();
   const int64_t reserve =
@@ -161,9 +189,10 @@ Plan plan_without_data(PlannedJob job) {
   return dry_run(job, leanest_layout(job, kShortestExample, {kShortestExample, kShortestExample, 1}));
 }
 
-Plan plan_run(const PlannedJob& job, const Dataset& dataset) {
-  Steps steps(job, dataset);
-  const int64_t wanted = wanted_pass_size(job, steps);
+Plan plan_run(const PlannedJob& job, const Dataset& dataset, const Dataset* eval) {
+  Steps steps(job, dataset, eval);
+  const int64_t least = eval != nullptr ? longest_of(dataset) : job.model.longest_example;
+  const int64_t wanted = wanted_pass_size(job, least, steps.most_tokens());
   const Layout lean = leanest_layout(job, wanted, steps.extent(wanted));
 
   if (job.mesh.shards > 1 && job.config.parallel.keep_gathered == Toggle::automatic) {
@@ -172,7 +201,6 @@ Plan plan_run(const PlannedJob& job, const Dataset& dataset) {
     if (const Plan plan = dry_run(job, generous); plan.fits()) return plan;
   }
   const Plan plan = plan_recomputation(job, lean);
-  const int64_t least = job.model.longest_example;
   if (plan.fits() || job.config.memory.tokens_per_pass || lean.data.pass_tokens <= least) return plan;
 
   // Memory moves in steps of the row multiple, so the search need be no finer.
@@ -184,6 +212,19 @@ Plan plan_run(const PlannedJob& job, const Dataset& dataset) {
   const int64_t fewest = least / grain;
   const int64_t size = size_at(fits(fewest) ? bisect(fewest, ceil_div(lean.data.pass_tokens, grain), fits) : fewest);
   return plan_recomputation(job, leanest_layout(job, size, steps.extent(size)));
+}
+
+Plan plan_evaluation(const PlannedJob& job, const Dataset& dataset) {
+  int64_t tokens = 0;
+  for (int64_t i = 0; i < dataset.size(); ++i) tokens += dataset.length(i);
+  const int64_t longest = longest_of(dataset);
+  const int64_t wanted = std::max(longest, std::min(tokens, usual_pass_size(job)));
+  return plan_frozen(job, wanted, longest, {.step_passes = 1, .longest_evaluated = longest});
+}
+
+Plan plan_generation(const PlannedJob& job, int64_t prompt_tokens) {
+  return plan_frozen(job, std::min(prompt_tokens, kLargestPromptPass), 1,
+                     {.step_passes = 1, .cached_tokens = job.model.longest_example});
 }
 
 FullestStep fullest_step(const PlannedJob& job, const Layout& layout, const Dataset& dataset) {

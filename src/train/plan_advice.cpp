@@ -29,9 +29,10 @@ void use_adapters(PlannedJob& job) {
 }
 
 // Those that leave the result alone come first. Of two for one key, the later goes further.
-std::vector<Remedy> remedies_for(const PlannedJob& job) {
+std::vector<Remedy> remedies_for(const PlannedJob& job, const DataExtent& data) {
   const Config& config = job.config;
   std::vector<Remedy> remedies;
+  const bool trains = !job.model.frozen;
   const auto offer = [&](bool applies, std::string setting, std::function<void(PlannedJob&)> apply) {
     if (applies) remedies.push_back({std::move(setting), std::move(apply)});
   };
@@ -46,7 +47,7 @@ std::vector<Remedy> remedies_for(const PlannedJob& job) {
         [](PlannedJob& j) {
           j.mesh = {1, j.mesh.data_ranks(), j.mesh.tensor};
         });
-  const bool has_host = !job.target.is_host;
+  const bool has_host = trains && !job.target.is_host;
   offer(has_host && !config.memory.offload_activations, "memory.offload_activations=true",
         [](PlannedJob& j) { j.config.memory.offload_activations = true; });
   offer(has_host && !config.memory.offload_optimizer, "memory.offload_optimizer=true",
@@ -60,12 +61,12 @@ std::vector<Remedy> remedies_for(const PlannedJob& job) {
   offer(config.optimizer.gradient_dtype == GradientDType::fp32, "optimizer.gradient_dtype=bf16",
         [](PlannedJob& j) { j.config.optimizer.gradient_dtype = GradientDType::bf16; });
   offer(job.model.trains_base(), "method=lora", use_adapters);
-  offer(!job.model.nf4 && job.mesh.tensor == 1, "method=qlora", [](PlannedJob& j) {
+  offer(trains && !job.model.nf4 && job.mesh.tensor == 1, "method=qlora", [](PlannedJob& j) {
     use_adapters(j);
     j.model.nf4.emplace();
   });
   for (const int64_t length : {job.model.longest_example / 2, job.model.longest_example / 8}) {
-    offer(length >= kShortestAdvisedRow, fmt::format("max_seq_len={}", length),
+    offer(data.cached_tokens == 0 && length >= kShortestAdvisedRow, fmt::format("max_seq_len={}", length),
           [length](PlannedJob& j) { j.model.longest_example = length; });
   }
   return remedies;
@@ -74,9 +75,11 @@ std::vector<Remedy> remedies_for(const PlannedJob& job) {
 // Whether the planner, given these, would find something that fits.
 bool fits_with(PlannedJob job, const DataExtent& data, std::span<const Remedy> remedies) {
   for (const Remedy& remedy : remedies) remedy.apply(job);
+  if (data.cached_tokens > 0) return plan_generation(job, data.pass_tokens).fits();
   const int64_t tokens = job.config.memory.tokens_per_pass.value_or(job.model.longest_example);
   const int64_t step_tokens = std::max(data.step_tokens, job.model.longest_example);
-  const DataExtent least{std::min(tokens, step_tokens), step_tokens, most_passes(step_tokens, tokens)};
+  const DataExtent least{std::min(tokens, step_tokens), step_tokens, most_passes(step_tokens, tokens),
+                         std::min(data.longest_evaluated, job.model.longest_example)};
   return dry_run(job, leanest_layout(job, tokens, least)).fits();
 }
 
@@ -120,7 +123,7 @@ std::vector<std::string> ways_to_fit(const PlannedJob& job, const Plan& plan) {
   PlannedJob trial = job;
   // Before the data is read, the advice must hold for full rows.
   if (trial.model.longest_example == 0) trial.model.longest_example = sequence_limit(job.config, job.model.llama);
-  const std::vector<Remedy> remedies = remedies_for(trial);
+  const std::vector<Remedy> remedies = remedies_for(trial, plan.layout.data);
   const std::string gentlest = combination(trial, plan.layout.data, remedies);
   if (gentlest.empty()) return {};
 

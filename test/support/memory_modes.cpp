@@ -47,7 +47,7 @@ Gradients gradients_with(Backend& backend, const ModelSpec& spec, const Activati
   Feed feed(ops, kMostPassRows, 2);
   const Buffer loss = temporary(ops, "loss", DType::f32, {1, 1});
   ops.fill(loss, 0);
-  for (const Pass& pass : feed.send(batch, RandomKey(0, RandomUse::dropout))) {
+  for (const Pass& pass : feed.send(batch.passes, RandomKey(0, RandomUse::dropout))) {
     model.accumulate_gradients(pass, loss, 1, /*last_of_step=*/false);
   }
 

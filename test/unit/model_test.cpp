@@ -80,7 +80,7 @@ struct SmallModel {
     }
     const Buffer sum = temporary(ops, "loss", DType::f32, {1, 1});
     ops.fill(sum, 0);
-    for (const Pass& pass : feed.send(batch, RandomKey(0, RandomUse::dropout)[step])) {
+    for (const Pass& pass : feed.send(batch.passes, RandomKey(0, RandomUse::dropout)[step])) {
       model.accumulate_gradients(pass, sum, 1, /*last_of_step=*/false);
     }
     return floats(sum)[0];

@@ -91,6 +91,10 @@ class SabotagedKernels : public Kernels {
     k_->attention_backward(d, dout, qkv, out, lse, sequences, heads, workspace);
     after_({d.q, d.k, d.v}, lse);
   }
+  void cached_attention(Tensor out, ConstTensor qkv, ConstTensor cache, Heads heads) override {
+    k_->cached_attention(out, qkv, cache, heads);
+    after_({out}, cache);
+  }
   void swiglu(Tensor y, ConstTensor gate_up) override {
     k_->swiglu(y, gate_up);
     after_({y}, gate_up);
@@ -152,6 +156,7 @@ const std::vector<OpOutputs> kOpOutputs{{"fill", 1},
                                         {"rope_backward", 1},
                                         {"attention", 2},
                                         {"attention_backward", 3},
+                                        {"cached_attention", 1},
                                         {"swiglu", 1},
                                         {"swiglu_backward", 1},
                                         {"dropout", 1},

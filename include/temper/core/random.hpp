@@ -7,7 +7,16 @@
 namespace temper {
 
 // What a stream of random numbers is for. The values decide every run's numbers, so they never change.
-enum class RandomUse : uint64_t { weights = 1, shuffle = 2, dropout = 3, rounding = 4, synthetic_data = 5, tests = 6 };
+enum class RandomUse : uint64_t {
+  weights = 1,
+  shuffle = 2,
+  dropout = 3,
+  rounding = 4,
+  synthetic_data = 5,
+  tests = 6,
+  holdout = 7,
+  sampling = 8
+};
 
 // Counter-based random numbers: each is a pure function of a key and an index, the same on every device.
 // So no cut of a step, recomputation or restart changes them.

@@ -95,6 +95,7 @@ class Arena {
   const MemoryUse& live() const { return live_; }
   const MemoryUse& peak() const { return peak_; }  // live() at its largest since reset_peak()
   void reset_peak() { peak_ = live_; }
+  void restore_peak(const MemoryUse& earlier) { peak_ = earlier; }
 
  private:
   friend class Buffer;

@@ -65,6 +65,7 @@ class Kernels {
                          Tensor workspace) = 0;
   virtual void attention_backward(const AttentionGradients& d, ConstTensor dout, ConstTensor qkv, ConstTensor out,
                                   ConstTensor lse, const Sequences& sequences, Heads heads, Tensor workspace) = 0;
+  virtual void cached_attention(Tensor out, ConstTensor qkv, ConstTensor cache, Heads heads) = 0;
   virtual void swiglu(Tensor y, ConstTensor gate_up) = 0;
   virtual void swiglu_backward(Tensor dgate_up, ConstTensor dy, ConstTensor gate_up) = 0;
   virtual void dropout(Tensor y, ConstTensor x, ConstTensor examples, ConstTensor positions, const DropoutMask& mask,

@@ -88,6 +88,10 @@ class Ops {
   void attention_backward(const AttentionGradients& d, ConstTensor dout, ConstTensor qkv, ConstTensor out,
                           ConstTensor lse, const Sequences& sequences, Heads heads);
 
+  // attention()'s `out` for the last N tokens of one example of T. Only the queries of qkv are read.
+  //   out [N, query_width];  qkv [N, qkv_width];  cache [T, 2 · key_width]: each token's keys, then its values
+  void cached_attention(Tensor out, ConstTensor qkv, ConstTensor cache, Heads heads);
+
   // y[n, f] = silu(gate_up[n, f]) · gate_up[n, F + f].  y [N, F], gate_up [N, 2F].
   void swiglu(Tensor y, ConstTensor gate_up);
 
@@ -100,7 +104,7 @@ class Ops {
                bool accumulate = false);
 
   // losses[n] = log Σ exp(logits[n]) - logits[n, targets[n]];  then, in place,
-  // logits[n] = gradient_scale · (softmax(logits[n]) - onehot(targets[n])).
+  // logits[n] = gradient_scale · (softmax(logits[n]) - onehot(targets[n])). A scale of 0 leaves the logits as they are.
   //   losses [N] fp32;  logits [N, V], may be strided;  targets [N] int32, each in [0, V)
   void cross_entropy(Tensor losses, Tensor logits, ConstTensor targets, float gradient_scale);
 

@@ -38,9 +38,13 @@ class Block {
     Linear::Input n2;   // [N, C]
     Tensor gate_up;     // [N, 2F]
     Linear::Input act;  // [N, F]
+    // Only in generating: [T, cache_width()], the keys and values of the tokens so far. Forward fills the last N rows.
+    Tensor cache;
   };
 
   Block(ParameterStore& store, const ModelSpec& spec, int layer);
+
+  int64_t cache_width() const { return 2 * heads_.key_width(); }
 
   // `layer` labels the memory.
   Buffer allocate_input(Ops& ops, int64_t rows, int layer) const;
@@ -61,6 +65,7 @@ class Block {
  private:
   Block(ParameterStore& store, const ModelSpec& spec, int layer, const std::string& module, const TensorSplit& own);
 
+  void attend(Ops& ops, const Pass& pass, const Activations& a) const;
   bool mlp_backward(Ops& ops, const Pass& pass, Tensor dres, const Activations& a) const;
   void attention_backward(Ops& ops, const Pass& pass, ConstTensor angles, Tensor dres, const Activations& a) const;
 

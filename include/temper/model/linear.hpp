@@ -57,6 +57,7 @@ class Linear {
   void declare_adapters(ParameterStore& store, const ModelSpec& spec, const std::string& scope, const Layout& layout);
   void project_down(Ops& ops, const Pass& pass, const Input& input) const;
   void project_down_backward(Ops& ops, const Pass& pass, Tensor dx, ConstTensor du, ConstTensor x) const;
+  bool drops(const Pass& pass) const { return dropout_ > 0 && pass.dropout_key; }
   DropoutMask mask(const Pass& pass, const Output& output) const;
 
   std::string_view name_;

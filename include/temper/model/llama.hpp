@@ -25,6 +25,17 @@ class Llama {
   // loss_sum ([1] fp32) += L, and each trainable parameter's gradient += gradient_scale · dL/dparameter.
   void accumulate_gradients(const Pass& pass, Tensor loss_sum, float gradient_scale, bool last_of_step);
 
+  // Forward alone. losses ([N] fp32) gets the loss of each of this rank's targets; returns that part of it.
+  // A tensor group shares out the targets.
+  ConstTensor token_losses(const Pass& pass, Tensor losses);
+
+  // Each layer's keys and values for so many tokens.
+  Buffer allocate_cache(int64_t tokens) const;
+
+  // Forward alone, for tokens that follow the `past` ones in the cache, and join them there.
+  // logits ([vocabulary] fp32) = those of the token after the last.
+  void next_logits(const Pass& pass, Tensor logits, Tensor cache, int64_t past);
+
  private:
   // A residual stream whose last sum is yet to be made.
   struct Residual {
@@ -34,6 +45,9 @@ class Llama {
 
   std::vector<Visit> tour() const;
   Residual forward(const Pass& pass, Tensor carry);
+  Buffer infer(const Pass& pass, Tensor cache, int64_t past);
+  Cut own_targets(const Pass& pass) const;
+  Shape logits_chunk(const Pass& pass) const;
   void head(const Pass& pass, Tensor loss_sum, Tensor dres, const Residual& x, float gradient_scale);
   void backward(const Pass& pass, Tensor dres, Tensor carry);
 

@@ -21,9 +21,10 @@ struct ModelSpec {
   DType dtype = DType::f32;
   std::optional<AdapterConfig> lora;  // with it, only the adapters train; without it, everything does
   int64_t longest_example = 0;        // how many positions RoPE must cover
-  std::optional<Quantization> nf4;    // only with `lora`
+  std::optional<Quantization> nf4;    // only if the base does not train
+  bool frozen = false;                // nothing trains, so there are no gradients and no optimizer state
 
-  bool trains_base() const { return !lora; }
+  bool trains_base() const { return !lora && !frozen; }
 };
 
 }  // namespace temper

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "temper/device/ops.hpp"
 
 namespace temper {
@@ -13,7 +15,7 @@ struct Pass {
   ConstTensor target_rows;  // [T] rising
   ConstTensor targets;      // [T]
   Sequences sequences;
-  RandomKey dropout_key;  // the step's
+  std::optional<RandomKey> dropout_key;  // the step's; none outside training
 
   int64_t rows() const { return ids.cols(); }
   int64_t target_count() const { return targets.cols(); }

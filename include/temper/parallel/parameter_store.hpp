@@ -53,6 +53,8 @@ class ParameterStore {
 
   // After a step's last pass, each group's gradient is the sum over all passes and ranks, for Stream::compute.
   void begin_pass(bool last_of_step);
+  // Instead: a pass that ends with the first visit that would add to gradients, adds none, and fetches nothing beyond.
+  void begin_forward_pass();
   void acquire(int unit);
   void release(int unit);
   void end_pass();
@@ -78,6 +80,8 @@ class ParameterStore {
 
   std::vector<Visit> tour_;
   size_t visits_done_ = 0;
+  size_t visits_due_ = 0;
+  bool forward_only_ = false;
   bool last_pass_ = false;
   std::unique_ptr<WeightGatherer> gatherer_;  // none without shards
   std::unique_ptr<GradientReducer> reducer_;

@@ -14,6 +14,10 @@ struct DataExtent {
   int64_t pass_tokens = 0;
   int64_t step_tokens = 0;
   int64_t step_passes = 0;
+  int64_t longest_evaluated = 0;  // example; 0 without evaluation
+  int64_t cached_tokens = 0;      // of a prompt and its reply; 0 without generation
+
+  int64_t evaluation_pass_tokens() const { return std::max(pass_tokens, longest_evaluated); }
 };
 
 // How a run is fitted into memory. None of it changes the result, rounding aside. Every rank has the same.
@@ -44,6 +48,7 @@ class Engine {
   Arena& arena() { return arena_; }
   const Optimizer& optimizer() const { return optimizer_; }
   const Llama& model() const { return model_; }
+  const DataExtent& data() const { return data_; }
 
   // Queues optimizer step `index`: each pass, then the update.
   void step(int64_t index, const Batch& batch, double learning_rate);
@@ -51,13 +56,21 @@ class Engine {
   // Waits for the device. Returns the sums of the steps since the last call, which are at most kMaxUncollected.
   std::vector<StepSums> collect();
 
+  // This rank's term of the sum of the pass's token losses. Waits for the device, and leaves no trace in any step.
+  double loss_sum(const PackedPass& pass);
+
+  // The logits of the token after `ids`, which follow the `past` tokens of earlier calls. Waits for the device.
+  std::vector<float> next_logits(std::span<const int32_t> ids, int64_t past);
+
  private:
+  DataExtent data_;
   Arena arena_;
   Ops ops_;
   Llama model_;
   Optimizer optimizer_;
   Feed feed_;
-  Buffer sums_;  // [kMaxUncollected, 3] fp32, a StepSums each
+  Buffer sums_;   // [kMaxUncollected, 3] fp32, a StepSums each
+  Buffer cache_;  // only for generation
   int64_t uncollected_ = 0;
   RandomKey dropout_;
 };

@@ -18,8 +18,8 @@ class Feed {
   Feed(const Feed&) = delete;
   Feed& operator=(const Feed&) = delete;
 
-  // The passes may be used by ops queued before the next call, and while `batch` lives.
-  std::vector<Pass> send(const Batch& batch, RandomKey dropout_key);
+  // The passes may be used by ops queued before the next call, and while `packed` lives.
+  std::vector<Pass> send(std::span<const PackedPass> packed, std::optional<RandomKey> dropout_key);
 
  private:
   struct Slot {

@@ -52,7 +52,14 @@ Plan plan_without_data(PlannedJob job);
 
 // Makes the choices that the config leaves open: the least recomputation that fits, and if even the most does not,
 // smaller passes. Gathered weights are kept only if all else was free. If nothing fits, gives the leanest plan.
-Plan plan_run(const PlannedJob& job, const Dataset& dataset);
+// With `eval` the arena also covers evaluating that, while Plan::peak stays the largest step's.
+Plan plan_run(const PlannedJob& job, const Dataset& dataset, const Dataset* eval = nullptr);
+
+// For a frozen model: the largest passes that fit, up to the size that training would want.
+Plan plan_evaluation(const PlannedJob& job, const Dataset& dataset);
+
+// For a frozen model on one rank. The prompt and the reply together have job.model.longest_example tokens.
+Plan plan_generation(const PlannedJob& job, int64_t prompt_tokens);
 
 // Rank 0's work in the step with the most tokens, once the run is under way.
 struct FullestStep {
