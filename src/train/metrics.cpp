@@ -30,14 +30,16 @@ double seconds_since(std::chrono::steady_clock::time_point start) {
 
 }  // namespace
 
-Metrics::Metrics(const fs::path& output_dir, const fs::path& checkpoint, const Config& config, int64_t steps,
-                 const Progress& start, Engine& engine)
-    : config_(config), first_step_(start.steps), steps_(steps), engine_(engine), progress_(start) {
+Metrics::Metrics(const Run& run, const Config& config, Engine& engine)
+    : config_(config), first_step_(run.start.steps), steps_(run.steps), engine_(engine), progress_(run.start) {
   if (world::rank() > 0) return;
-  const fs::path path = output_dir / "metrics.jsonl";
-  write_file(path, checkpoint.empty() ? "" : read_file(checkpoint / path.filename()));
+  const fs::path path = run.output_dir / "metrics.jsonl";
+  write_file(path, run.checkpoint.empty() ? "" : read_file(run.checkpoint / path.filename()));
   file_ = File::append(path);
-  bar_->update(static_cast<double>(first_step_) / static_cast<double>(steps), fmt::format("{}/{}", first_step_, steps));
+  curves_.emplace(run.output_dir, run.name, config, steps_, run.facts);
+  bar_->update(static_cast<double>(first_step_) / static_cast<double>(steps_),
+               fmt::format("{}/{}", first_step_, steps_));
+  start_time_ = line_time_ = Clock::now();
 }
 
 void Metrics::record(int64_t step, int64_t epoch, const Batch& batch, double learning_rate) {
@@ -94,7 +96,9 @@ void Metrics::count(const Step& step) {
 
 void Metrics::write_line(const std::string& fields) {
   const std::chrono::duration<double> time = std::chrono::system_clock::now().time_since_epoch();
-  file_->write(fmt::format("{{{}, \"time\": {:.3f}}}\n", fields, time.count()));
+  const std::string line = fmt::format("{{{}, \"time\": {:.3f}}}\n", fields, time.count());
+  file_->write(line);
+  curves_->add(line);
 }
 
 void Metrics::log_step(const Step& step) {
@@ -131,7 +135,11 @@ void Metrics::log_memory(int64_t number) const {
             format_bytes(arena.capacity()), format_bytes(arena.peak().total), describe_memory(arena.peak()));
 }
 
-void Metrics::finish() {
+void Metrics::record_outcome(std::string_view outcome) {
+  if (curves_) curves_->finish(outcome);
+}
+
+void Metrics::summarize() {
   bar_.reset();
   if (progress_.skipped > 0) log::warn("{} of the {} steps were not applied", progress_.skipped, steps_);
   const double seconds = seconds_since(start_time_);

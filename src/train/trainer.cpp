@@ -54,14 +54,15 @@ void announce_device(const Device& device) {
   log::info("device   {}, {}{}", device.backend.name, name_of(device.dtype), paths);
 }
 
+std::string describe_method(const ModelSpec& model) {
+  if (!model.lora) return "full";
+  return fmt::format("{} of rank {} on {}", model.nf4 ? "QLoRA" : "LoRA", model.lora->rank,
+                     fmt::join(model.lora->targets, ", "));
+}
+
 void announce_run(const PlannedJob& job, const Plan& plan, const StepSchedule& schedule) {
   const Config& config = job.config;
-  const auto& lora = job.model.lora;
-  log::info("method   {}: {} trainable parameters",
-            lora ? fmt::format("{} of rank {} on {}", job.model.nf4 ? "QLoRA" : "LoRA", lora->rank,
-                               fmt::join(lora->targets, ", "))
-                 : "full",
-            format_count(plan.trainable_elements));
+  log::info("method   {}: {} trainable parameters", describe_method(job.model), format_count(plan.trainable_elements));
   if (job.mesh.ranks() > 1) log::info("ranks    {}: {}", job.mesh.ranks(), describe_mesh(job.mesh, plan.layout));
   log::info("steps    {}, of {} {} each, in passes of up to {} tokens", format_count(schedule.steps()),
             schedule.examples_per_step(), config.dataset.packed ? "packed rows" : "examples",
@@ -76,6 +77,15 @@ void announce_run(const PlannedJob& job, const Plan& plan, const StepSchedule& s
     log::warn("the run ends within lr_scheduler.warmup_steps = {}, so it never reaches optimizer.lr",
               config.lr_scheduler.warmup_steps);
   }
+}
+
+Curves::Facts facts_for_page(const PlannedJob& job, const Plan& plan) {
+  const Config& config = job.config;
+  Curves::Facts facts{{"model", config.model.preset.empty() ? config.model.path : config.model.preset},
+                      {"method", describe_method(job.model)},
+                      {"device", fmt::format("{}, {}", job.target.name, name_of(job.model.dtype))}};
+  if (job.mesh.ranks() > 1) facts.emplace_back("ranks", describe_mesh(job.mesh, plan.layout));
+  return facts;
 }
 
 // Where a run begins.
@@ -193,9 +203,16 @@ int train_on_mesh(const Config& as_given, MeshShape shape, const std::string& na
   const ProfiledRun profiled{
       name,       begin_output(start, config, steps_left, engine), device.backend, engine.arena(), device.dtype,
       steps_left, batches.passes_from(info.progress.steps),        world::rank(),  world::size()};
-  ReadyRun run{
-      config,  engine, batches, result, start.folder ? &*start.folder : nullptr, profiled, info, start.resumed_from(),
-      identify};
+  ReadyRun run{config,
+               engine,
+               batches,
+               result,
+               start.folder ? &*start.folder : nullptr,
+               profiled,
+               facts_for_page(job, plan),
+               info,
+               start.resumed_from(),
+               identify};
   return run_to_the_end(run);
 }
 

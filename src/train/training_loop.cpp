@@ -14,7 +14,27 @@ class TrainingLoop {
       : run_(run),
         config_(run.config),
         steps_(run.batches.schedule.steps()),
-        metrics_(run.profiled.output_dir, run.resumed_from, config_, steps_, run.start.progress, run.engine) {}
+        metrics_({run.profiled.name, run.profiled.output_dir, steps_, run.facts, run.start.progress, run.resumed_from},
+                 config_, run.engine) {}
+
+  int run() {
+    if (const int signal = take_steps()) {
+      const std::string outcome =
+          fmt::format("stopped by {} at step {}", StopSignals::name_of(signal), metrics_.settle().steps);
+      log::info("{}. The same command resumes", outcome);
+      metrics_.record_outcome(outcome);
+      return signal;
+    }
+    metrics_.summarize();
+    run_.result.save(run_.folder, run_.engine);
+    metrics_.record_outcome("finished");
+    return 0;
+  }
+
+  void record_failure(const std::exception& error) { metrics_.record_outcome(fmt::format("failed: {}", error.what())); }
+
+ private:
+  static bool is_due(int64_t number, int64_t every) { return every > 0 && number % every == 0; }
 
   // Returns the signal that stopped it, or 0.
   int take_steps() {
@@ -28,17 +48,12 @@ class TrainingLoop {
       give_up_if_diverged();
 
       const int signal = step + 1 < steps_ ? StopSignals::agreed() : 0;
-      if (signal != 0) log::info("{}: stopping after step {}", StopSignals::name_of(signal), step + 1);
+      if (signal != 0) log::info("{}: saving a checkpoint of step {}", StopSignals::name_of(signal), step + 1);
       if (signal != 0 || is_due(step + 1, config_.checkpoint.every_n_steps)) checkpoint();
       if (signal != 0) return signal;
     }
     return 0;
   }
-
-  Metrics& metrics() { return metrics_; }
-
- private:
-  static bool is_due(int64_t number, int64_t every) { return every > 0 && number % every == 0; }
 
   void give_up_if_diverged() {
     const std::optional<Metrics::Divergence>& found = metrics_.divergence();
@@ -83,13 +98,13 @@ int64_t Batches::passes_from(int64_t first_step) {
 int run_to_the_end(ReadyRun& run) {
   const StopSignals signals;
   TrainingLoop loop(run);
-  if (const int signal = loop.take_steps()) {
-    log::info("stopped  the same command resumes");
-    return signal;
+  if (world::launched()) return loop.run();  // a rank that fails must not unwind; see main()
+  try {
+    return loop.run();
+  } catch (const std::exception& error) {
+    loop.record_failure(error);
+    throw;
   }
-  loop.metrics().finish();
-  run.result.save(run.folder, run.engine);
-  return 0;
 }
 
 }  // namespace temper

@@ -4,6 +4,7 @@
 #include "src/train/final_model.hpp"
 #include "temper/data/step_schedule.hpp"
 #include "temper/profiler/profiler.hpp"
+#include "temper/train/curves.hpp"
 
 namespace temper {
 
@@ -25,8 +26,9 @@ struct ReadyRun {
   Engine& engine;
   Batches batches;
   const FinalModel& result;
-  const RunFolder* folder;                // on rank 0 alone
-  ProfiledRun profiled;                   // its output_dir is the run's, on every rank
+  const RunFolder* folder;  // on rank 0 alone
+  ProfiledRun profiled;     // its output_dir is the run's, on every rank
+  Curves::Facts facts;
   CheckpointInfo start;                   // where it stands, and its batch sizes
   fs::path resumed_from;                  // empty at step 0
   std::function<JobIdentity()> identify;  // called only if a checkpoint is written

@@ -5,13 +5,14 @@
 #include <vector>
 
 #include "temper/core/log.hpp"
+#include "temper/train/curves.hpp"
 #include "temper/train/engine.hpp"
 #include "temper/train/progress.hpp"
 
 namespace temper {
 
-// Follows a run: writes metrics.jsonl, shows progress and memory, and reports steps that were not applied.
-// It waits for the device only at a step that is logged. Every rank has one, and only rank 0's writes.
+// Follows a run: writes metrics.jsonl and the curves, shows progress and memory, and reports steps that were not
+// applied. It waits for the device only at a step that is logged. Every rank has one, and only rank 0's writes.
 class Metrics {
  public:
   // The run cannot go on.
@@ -20,9 +21,16 @@ class Metrics {
     std::string what;
   };
 
-  // A resumed run's metrics.jsonl starts as the copy in its `checkpoint`.
-  Metrics(const fs::path& output_dir, const fs::path& checkpoint, const Config& config, int64_t steps,
-          const Progress& start, Engine& engine);
+  struct Run {
+    std::string name;
+    fs::path output_dir;
+    int64_t steps;
+    Curves::Facts facts;
+    Progress start;
+    fs::path checkpoint;  // if it is resumed; metrics.jsonl then starts as the copy there
+  };
+
+  Metrics(const Run& run, const Config& config, Engine& engine);
 
   // After the engine has queued the step. Step and epoch count from 0.
   void record(int64_t step, int64_t epoch, const Batch& batch, double learning_rate);
@@ -32,8 +40,11 @@ class Metrics {
 
   const std::optional<Divergence>& divergence() const { return divergence_; }
 
-  // Prints how the run went.
-  void finish();
+  // Prints how the steps went, after the last.
+  void summarize();
+
+  // "finished", "stopped ..." or "failed: ...", for the run's page.
+  void record_outcome(std::string_view outcome);
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -56,6 +67,7 @@ class Metrics {
   void log_memory(int64_t number) const;
 
   std::optional<File> file_;
+  std::optional<Curves> curves_;
   const Config& config_;
   int64_t first_step_;
   int64_t steps_;
@@ -66,12 +78,12 @@ class Metrics {
   std::optional<Divergence> divergence_;
 
   // Since the last line.
-  Clock::time_point line_time_ = Clock::now();
+  Clock::time_point line_time_;
   int64_t line_tokens_ = 0;
   double flops_ = 0;
 
   // Since this process began to train.
-  Clock::time_point start_time_ = line_time_;
+  Clock::time_point start_time_;
   int64_t tokens_ = 0;
 };
 
