@@ -194,7 +194,8 @@ class View {
     const width = () => Math.max(canvas.clientWidth - margin.left - margin.right, 1);
     const xOf = (value) => margin.left + ((value - this.begin) / this.length) * width();
     const valueAt = (x) => this.begin + ((x - margin.left) / width()) * this.length;
-    const pointerX = (event) => clamp(event.clientX - canvas.getBoundingClientRect().left, margin.left, margin.left + width());
+    const pointerX = (event) =>
+      clamp(event.clientX - canvas.getBoundingClientRect().left, margin.left, margin.left + width());
     const shadeDrag = (sheet, height) => {
       if (this.drag) sheet.box("--ink", xOf(this.drag.from), 0, xOf(this.drag.to) - xOf(this.drag.from), height, 0.15);
     };

@@ -98,7 +98,7 @@ function verticalAxis(values, { fromZero, mayBeLog, bytes, tickUnit = 1 }, mostT
   const unit = bytes ? 1024 ** Math.floor(Math.log2(Math.max(most, 1)) / 10) : 1 / tickUnit;
   const label = (value) => formatNumber(value / unit, 6) + (bytes ? ` ${formatBytes(unit).split(" ")[1]}` : "");
   const multiples = (from, to, step) =>
-    Array.from({ length: Math.floor(to / step) - Math.ceil(from / step) + 1 }, (_, i) => (Math.ceil(from / step) + i) * step);
+    Array.from({ length: Math.floor(to / step) - Math.ceil(from / step) + 1 }, (_, i) => (Math.floor(to / step) - i) * step);
   let ticks = multiples(least, most, roundStep((most - least) / unit / mostTicks) * unit);
   if (logarithmic && high - low > 1) {
     const factors = 3 * (high - low) <= mostTicks + 1 ? [1, 2, 5] : [1];
