@@ -9,6 +9,7 @@
 #include "temper/core/text.hpp"
 #include "temper/parallel/world.hpp"
 #include "temper/train/examples.hpp"
+#include "temper/train/model_choice.hpp"
 
 namespace temper {
 namespace {
@@ -59,6 +60,10 @@ TrainingData load_training_data(const Config& config, const BaseModel& model) {
   if (data.eval)
     log::info("eval     {}{}", config.eval.path.empty() ? "held out: " : "", describe_examples(*data.eval));
   return data;
+}
+
+int64_t longest_example(const TrainingData& data, const LlamaConfig& model) {
+  return std::max(longest_example(*data.train, model), data.eval ? longest_example(*data.eval, model) : 0);
 }
 
 Evaluation evaluate(Engine& engine, const Dataset& dataset) {

@@ -7,7 +7,7 @@
 #include "temper/core/text.hpp"
 #include "temper/cpu/backend.hpp"
 #include "temper/cuda/backend.hpp"
-#include "temper/train/examples.hpp"
+#include "temper/train/evaluation.hpp"
 #include "temper/train/model_choice.hpp"
 #include "temper/train/plan_advice.hpp"
 
@@ -86,17 +86,17 @@ void choose_target(Forecast& forecast, const Config& config, const Supposition& 
 }
 
 // The configured data, if it can be had; else nothing, and the reason.
-std::unique_ptr<Dataset> real_data(const Config& config, const BaseModel& base, std::string& why_not) {
+TrainingData real_data(const Config& config, const BaseModel& base, std::string& why_not) {
   if (!base.files && may_download_data(config)) {
     why_not = fmt::format("{} is not on this machine, and a preset has no tokenizer", config.dataset.path);
-    return nullptr;
+    return {};
   }
   try {
-    return load_examples(config, base);
+    return load_training_data(config, base);
   } catch (const std::runtime_error& error) {
     why_not = "the data set could not be read";
     log::warn("planning for full rows: {}", error.what());
-    return nullptr;
+    return {};
   }
 }
 
@@ -148,7 +148,8 @@ Forecast forecast_run(Config config, const Supposition& machine) {
   check_tensor_degree(job.model, job.mesh.tensor);
 
   std::string why_not;
-  std::unique_ptr<Dataset> dataset = real_data(config, base, why_not);
+  TrainingData data = real_data(config, base, why_not);
+  std::unique_ptr<Dataset>& dataset = data.train;
   const bool real = dataset != nullptr;
   const int64_t limit = sequence_limit(config, base.config);
   if (real) {
@@ -157,12 +158,12 @@ Forecast forecast_run(Config config, const Supposition& machine) {
     job.config.epochs = 1;
     dataset = full_rows(job);
   }
-  job.model.longest_example = longest_example(*dataset, base.config);
+  job.model.longest_example = longest_example(data, base.config);
   forecast.data_basis = real ? fmt::format("{} examples of up to {} tokens", format_count(dataset->size()),
                                            format_count(job.model.longest_example))
                              : fmt::format("full rows of {} tokens, since {}", format_count(limit), why_not);
 
-  forecast.plan = plan_run(job, *dataset);
+  forecast.plan = plan_run(job, *dataset, data.eval.get());
   forecast.step = fullest_step(job, forecast.plan.layout, *dataset);
   if (!forecast.plan.fits()) forecast.ways_to_fit = ways_to_fit(job, forecast.plan);
   add_host_and_disk(forecast, real ? dataset.get() : nullptr);

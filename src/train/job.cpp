@@ -36,9 +36,11 @@ BaseModel open_base_model(const Config& config) {
 int thread_count(const Config& config) { return static_cast<int>(config.threads.value_or(world::own_cores())); }
 
 bool may_download_data(const Config& config) {
-  const std::string& path = config.dataset.path;
-  std::error_code unreadable;
-  return !path.empty() && path.find_first_of("*?[") == std::string::npos && !fs::exists(path, unreadable);
+  const auto is_remote = [](const std::string& path) {
+    std::error_code unreadable;
+    return !path.empty() && path.find_first_of("*?[") == std::string::npos && !fs::exists(path, unreadable);
+  };
+  return is_remote(config.dataset.path) || is_remote(config.eval.path);
 }
 
 int64_t sequence_limit(const Config& config, const LlamaConfig& model) {

@@ -62,6 +62,17 @@ const Progress& Metrics::settle() {
   return progress_;
 }
 
+bool Metrics::record_evaluation(double loss) {
+  const bool lowest = std::isfinite(loss) && (progress_.best_step == 0 || loss < progress_.best_loss);
+  if (lowest) {
+    progress_.best_step = progress_.steps;
+    progress_.best_loss = loss;
+  }
+  if (file_) write_line(fmt::format(R"("step": {}, "eval_loss": {})", progress_.steps, json_number(loss)));
+  log::info("eval     step {}: loss {:.4f}{}", progress_.steps, loss, lowest ? ", the lowest so far" : "");
+  return lowest;
+}
+
 // Waits for the steps queued so far, counts each, and returns the last.
 Metrics::Step Metrics::collect() {
   std::vector<Step> steps;

@@ -7,6 +7,7 @@
 #include "src/train/training_loop.hpp"
 #include "temper/core/log.hpp"
 #include "temper/core/text.hpp"
+#include "temper/train/evaluation.hpp"
 #include "temper/train/examples.hpp"
 #include "temper/train/model_choice.hpp"
 #include "temper/train/plan_advice.hpp"
@@ -22,14 +23,14 @@ auto fetched_once(std::string_view what, Open open) {
   return std::move(*result);
 }
 
-std::unique_ptr<Dataset> load_on_every_rank(const Config& config, const BaseModel& base) {
-  const auto load = [&] { return load_examples(config, base); };
+TrainingData load_on_every_rank(const Config& config, const BaseModel& base) {
+  const auto load = [&] { return load_training_data(config, base); };
   return may_download_data(config) ? fetched_once("the data set's download", load) : load();
 }
 
 // Ranks may differ in threads or memory. They must cut steps and gather weights alike, so rank 0 chooses for all.
-Plan agreed_plan(const PlannedJob& job, const Dataset& dataset) {
-  const Layout chosen = world::rank() == 0 ? plan_run(job, dataset).layout : Layout();
+Plan agreed_plan(const PlannedJob& job, const TrainingData& data) {
+  const Layout chosen = world::rank() == 0 ? plan_run(job, *data.train, data.eval.get()).layout : Layout();
   const Layout layout = from_rank_0(chosen, "rank 0's plan");
   const Plan plan = dry_run(job, layout, world::rank());
   require_fit(job, plan);
@@ -37,13 +38,12 @@ Plan agreed_plan(const PlannedJob& job, const Dataset& dataset) {
 }
 
 // Each rank reads the data for itself, and on another machine the same path may hold something else.
-void require_same_data(const Config& config, const Dataset& dataset) {
+void require_same_data(std::string_view key, const std::string& path, const Dataset& dataset) {
   if (world::size() == 1) return;
   RandomKey digest;
   for (int64_t i = 0; i < dataset.size(); ++i) digest = digest[dataset.length(i)][dataset.target_count(i)];
   if (from_rank_0(digest.bits(0), "rank 0's data set") == digest.bits(0)) return;
-  throw InputError("dataset.path = {} gives this rank {} examples that differ from rank 0's", config.dataset.path,
-                   dataset.size());
+  throw InputError("{} = {} gives this rank {} examples that differ from rank 0's", key, path, dataset.size());
 }
 
 void announce_device(const Device& device) {
@@ -166,28 +166,30 @@ int train_on_mesh(const Config& as_given, MeshShape shape, const std::string& na
   require_fit(job, plan_without_data(job));
 
   const FinalModel result = fetched_once("the tokenizer's download", [&] { return FinalModel(config, base); });
-  const std::unique_ptr<Dataset> dataset = load_on_every_rank(config, base);
-  require_same_data(config, *dataset);
-  job.model.longest_example = longest_example(*dataset, base.config);
-  Plan plan = agreed_plan(job, *dataset);
+  const TrainingData data = load_on_every_rank(config, base);
+  const Dataset& dataset = *data.train;
+  require_same_data("dataset.path", config.dataset.path, dataset);
+  if (!config.eval.path.empty()) require_same_data("eval.path", config.eval.path, *data.eval);
+  job.model.longest_example = longest_example(data, base.config);
+  Plan plan = agreed_plan(job, data);
 
   const Mesh mesh = connect_mesh(shape, device.backend);
   std::optional<StoredWeights> weights;
   if (base.files) {
     bool changed = false;
     weights = fetched_once("the weights' download", [&] { return open_base_weights(*base.files, job.model, changed); });
-    if (changed) plan = agreed_plan(job, *dataset);
-    if (world::rank() == 0) warn_of_untrained_tokens(config, base, *dataset, weights->floats);
+    if (changed) plan = agreed_plan(job, data);
+    if (world::rank() == 0) warn_of_untrained_tokens(config, base, dataset, weights->floats);
   }
   const StoredWeights* stored = weights ? &*weights : nullptr;
   const auto identify = [&] {
-    return world::rank() == 0 ? identify_job(config, job.model, stored, *dataset) : JobIdentity();
+    return world::rank() == 0 ? identify_job(config, job.model, stored, dataset) : JobIdentity();
   };
   CheckpointInfo info = starting_info(start, job, as_given);
   if (start.checkpoint) require_same_job(*start.checkpoint, info.identity = identify());
 
-  Batches batches{*dataset,
-                  StepSchedule(config, *dataset, sequence_limit(config, base.config), shape.data_ranks()),
+  Batches batches{dataset,
+                  StepSchedule(config, dataset, sequence_limit(config, base.config), shape.data_ranks()),
                   plan.layout.tokens_per_pass,
                   backend.traits.row_multiple,
                   {mesh.data_rank(), shape.data_ranks()}};
@@ -203,15 +205,11 @@ int train_on_mesh(const Config& as_given, MeshShape shape, const std::string& na
   const ProfiledRun profiled{
       name,       begin_output(start, config, steps_left, engine), device.backend, engine.arena(), device.dtype,
       steps_left, batches.passes_from(info.progress.steps),        world::rank(),  world::size()};
-  ReadyRun run{config,
-               engine,
-               batches,
-               result,
-               start.folder ? &*start.folder : nullptr,
-               profiled,
-               facts_for_page(job, plan),
-               info,
-               start.resumed_from(),
+  ReadyRun run{config,   engine,
+               batches,  data.eval.get(),
+               result,   start.folder ? &*start.folder : nullptr,
+               profiled, facts_for_page(job, plan),
+               info,     start.resumed_from(),
                identify};
   return run_to_the_end(run);
 }

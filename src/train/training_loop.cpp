@@ -3,6 +3,7 @@
 #include "src/train/non_finite.hpp"
 #include "temper/parallel/stop_signals.hpp"
 #include "temper/parallel/world.hpp"
+#include "temper/train/evaluation.hpp"
 #include "temper/train/metrics.hpp"
 
 namespace temper {
@@ -47,12 +48,31 @@ class TrainingLoop {
       metrics_.record(step, run_.batches.schedule.epoch_of(step), batch, rate);
       give_up_if_diverged();
 
+      const bool is_best = evaluates_after(step) && evaluate_now();
       const int signal = step + 1 < steps_ ? StopSignals::agreed() : 0;
       if (signal != 0) log::info("{}: saving a checkpoint of step {}", StopSignals::name_of(signal), step + 1);
-      if (signal != 0 || is_due(step + 1, config_.checkpoint.every_n_steps)) checkpoint();
+      if (signal != 0 || is_best || is_due(step + 1, config_.checkpoint.every_n_steps)) checkpoint();
       if (signal != 0) return signal;
     }
     return 0;
+  }
+
+  bool evaluates_after(int64_t step) const {
+    if (run_.eval == nullptr) return false;
+    const StepSchedule& schedule = run_.batches.schedule;
+    const std::optional<int64_t>& every = config_.eval.every_n_steps;
+    return step + 1 == steps_ ||
+           (every ? is_due(step + 1, *every) : schedule.epoch_of(step + 1) != schedule.epoch_of(step));
+  }
+
+  // Returns whether this is a best that is to be kept.
+  bool evaluate_now() {
+    metrics_.settle();
+    give_up_if_diverged();
+    const bool is_best =
+        metrics_.record_evaluation(evaluate(run_.engine, *run_.eval).loss) && config_.checkpoint.keep_best;
+    if (is_best) run_.result.save(run_.folder, run_.engine, kBestFolder);
+    return is_best;
   }
 
   void give_up_if_diverged() {

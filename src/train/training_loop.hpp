@@ -25,6 +25,7 @@ struct ReadyRun {
   const Config& config;
   Engine& engine;
   Batches batches;
+  const Dataset* eval;  // none without evaluation
   const FinalModel& result;
   const RunFolder* folder;  // on rank 0 alone
   ProfiledRun profiled;     // its output_dir is the run's, on every rank

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cmath>
 #include <csignal>
+#include <cstdio>
+#include <sstream>
 #include <thread>
 
 #include "temper/core/random.hpp"
@@ -246,6 +248,36 @@ TEST_CASE("checkpoints: a resume with other data, another model or other shapes 
   tiny.write_model(weights);
   refused(into(folder), {"the base model's weights was"});
   CHECK(names_in(folder / "checkpoints") == Names{"step-3"});
+}
+
+TEST_CASE("checkpoints: evaluation changes no bit, and the best one's checkpoint and weights are kept") {
+  TinyRun tiny;
+  const Words job{"method=full", "epochs=8", "eval.fraction=0.3", "batch_size=2"};
+  const Words keeping{"checkpoint.keep_best=true", "checkpoint.keep=1", "checkpoint.every_n_steps=5"};
+  Weights last;
+  const RunResult run = unfinished_run(tiny, job + keeping, last);
+  CHECK(tiny.train(job + Words{"eval.every_n_steps=100"}).weights() == last);
+
+  const auto evaluations = [&] {
+    std::map<int, double> losses;
+    std::istringstream lines(read_file(run.folder / "metrics.jsonl"));
+    for (std::string line; std::getline(lines, line);) {
+      int step = 0;
+      double loss = 0;
+      if (std::sscanf(line.c_str(), R"({"step": %d, "eval_loss": %lf)", &step, &loss) == 2)
+        CHECK(losses.emplace(step, loss).second);
+    }
+    return losses;
+  };
+  const std::map<int, double> losses = evaluations();
+  REQUIRE(losses.size() == 8);
+  const int best = std::ranges::min_element(losses, {}, [](const auto& entry) { return entry.second; })->first;
+  REQUIRE(best < 15);  // random rows can only be learnt by heart
+  CHECK(read_weights(run.folder / "best") == tiny.train(job + Words{fmt::format("max_steps={}", best)}).weights());
+
+  tiny.train(job + keeping + into(run.folder) + Words{"checkpoint.every_n_steps=16"});
+  CHECK(evaluations() == losses);
+  CHECK(names_in(run.folder / "checkpoints") == Names{fmt::format("step-{}", best), "step-16"});
 }
 
 TEST_CASE("checkpoints: overwriting a finished run does not resume it") {

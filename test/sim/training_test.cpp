@@ -77,6 +77,16 @@ TEST_CASE("training: moments that live on the host change no bit") {
         tiny.train(job, "./train-sim").weights());
 }
 
+TEST_CASE("training: a run resumes to the bit") {
+  TinyRun tiny;
+  const Words job{
+      "device=cuda",    "deterministic=true",        "optimizer.state_dtype=int8", "memory.offload_optimizer=true",
+      "max_seq_len=20", "checkpoint.every_n_steps=1"};
+  const RunResult unbroken = tiny.train(job, "./train-sim");
+  const Words from{"checkpoint.resume=" + (unbroken.folder / "checkpoints/step-1").string()};
+  CHECK(tiny.train(job + from, "./train-sim").weights() == unbroken.weights());
+}
+
 TEST_CASE("training: two simulated GPUs give one CPU's result on every mesh" * skip_without_mpirun()) {
   LlamaConfig model{.layers = 3,
                     .hidden = 22,

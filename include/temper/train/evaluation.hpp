@@ -15,6 +15,9 @@ struct TrainingData {
 // Which examples eval.fraction holds out follows from the seed and their number alone.
 TrainingData load_training_data(const Config& config, const BaseModel& model);
 
+// Of either set. Warns if that is beyond what the model was made for.
+int64_t longest_example(const TrainingData& data, const LlamaConfig& model);
+
 struct Evaluation {
   double loss;     // the mean over the tokens
   int64_t tokens;  // that are predicted

@@ -19,7 +19,7 @@ struct BaseModel {
 
 BaseModel open_base_model(const Config& config);
 
-// Whether dataset.path is neither on this machine nor a glob, and so would be looked for on the hub.
+// Whether dataset.path or eval.path is neither on this machine nor a glob, and so would be looked for on the hub.
 bool may_download_data(const Config& config);
 
 int thread_count(const Config& config);

@@ -38,6 +38,9 @@ class Metrics {
   // Waits for every step so far.
   const Progress& settle();
 
+  // After settle(). Returns whether it is the lowest so far.
+  bool record_evaluation(double loss);
+
   const std::optional<Divergence>& divergence() const { return divergence_; }
 
   // Prints how the steps went, after the last.
