@@ -1,4 +1,5 @@
 # make           ./train
+# make install   installs it as `temper`, under PREFIX
 # make test      every test, the simulator's included
 # make sim       ./train-sim, whose device=cuda runs in the simulator
 # make parity    compares with transformers and PEFT, live
@@ -21,7 +22,7 @@ INCLUDES := -Iinclude -I.
 COMPILE = $(CXX) -std=c++20 $(INCLUDES) $(CPPFLAGS) $(WARNINGS) -fopenmp -MMD -MP
 LDLIBS += -fopenmp -ldl
 
-SOURCES := $(filter-out src/cli/main.cpp,$(wildcard src/*/*.cpp))
+SOURCES := $(filter-out src/cli/main.cpp src/cli/version.cpp,$(wildcard src/*/*.cpp))
 OBJECTS := $(SOURCES:%=$(BUILD)/%.o)
 TEST_SOURCES ?= $(wildcard test/unit/*.cpp test/e2e/*.cpp)
 TEST_SUPPORT := $(patsubst %,$(BUILD)/%.o,$(wildcard test/support/*.cpp))

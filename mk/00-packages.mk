@@ -2,7 +2,7 @@
 # pkg-config and the other parts find them in the same run.
 #   INSTALL_PACKAGES=0   installs nothing, and says what is missing
 
-GOALS := $(filter-out clean,$(or $(MAKECMDGOALS),all))
+GOALS := $(filter-out clean uninstall,$(or $(MAKECMDGOALS),all))
 ONLY_ASKING := $(strip $(foreach flag,n q t,$(findstring $(flag),$(filter-out --%,$(firstword -$(MAKEFLAGS))))))
 
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard $(CUDA_HOME:%=%/bin/nvcc) /usr/local/cuda/bin/nvcc))

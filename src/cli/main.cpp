@@ -5,8 +5,12 @@
 #include <exception>
 
 #include "src/cli/commands.hpp"
+#include "src/cli/completion.hpp"
+#include "src/cli/version.hpp"
+#include "temper/config/catalog.hpp"
 #include "temper/core/error.hpp"
 #include "temper/core/log.hpp"
+#include "temper/core/program.hpp"
 #include "temper/core/text.hpp"
 #include "temper/parallel/world.hpp"
 
@@ -16,43 +20,74 @@ namespace {
 constexpr int kFailed = 1;
 constexpr int kBadInput = 2;
 
-void print_help(std::FILE* to, const Command& command) {
-  if (&command == &kTrainCommand) fmt::print(to, "Temper fine-tunes Llama models.\n\n");
-  fmt::print(to, "Usage:\n");
-  for (const Command* listed : kCommands) {
-    if (listed != &command && &command != &kTrainCommand) continue;
-    fmt::print(to, "  ./train {:<33} {}\n", listed->usage, listed->summary);
+// Help is written for a checkout.
+std::string with_program_name(std::string text) {
+  constexpr std::string_view kWritten = "./train";
+  for (size_t at = 0; (at = text.find(kWritten, at)) != std::string::npos; at += program_name().size()) {
+    text.replace(at, kWritten.size(), program_name());
   }
-  fmt::print(to, "\n{}", command.details);
+  return text;
+}
+
+void print_help(std::FILE* to, const Command& command) {
+  const bool overview = &command == &kTrainCommand;
+  const auto print_usage = [&](std::string_view usage, std::string_view summary) {
+    fmt::print(to, "  {} {:<33} {}\n", program_name(), usage, summary);
+  };
+  fmt::print(to, "{}Usage:\n", overview ? "Temper fine-tunes Llama models.\n\n" : "");
+  for (const Command* listed : kCommands) {
+    if (overview || listed == &command) print_usage(listed->usage, listed->summary);
+  }
+  if (overview) {
+    print_usage("help COMMAND", "a command's options and examples");
+    print_usage("--version", "the commit, and the back ends built in");
+    fmt::print(to, "\nCONFIG is a TOML file, or the name of one in {}.\n", shipped_configs_folder().string());
+  }
+  fmt::print(to, "\n{}", with_program_name(std::string(command.details)));
 }
 
 // A first word that names no command is the config to train.
 const Command& command_for(const std::string& word) {
-  std::vector<std::string> names;
+  std::vector<std::string> names{"help"};
   for (const Command* command : kCommands) {
     if (command == &kTrainCommand) continue;
     if (command->name == word) return *command;
     names.emplace_back(command->name);
   }
-  if (word.find_first_of("-./") != std::string::npos || fs::is_regular_file(word)) return kTrainCommand;
+  if (word.find_first_of("-./") != std::string::npos || find_config(word)) return kTrainCommand;
+  for (const std::string& config : shipped_configs()) names.push_back(fs::path(config).stem());
   const auto meant = nearest(word, names);
   throw InputError("{} is neither a config file nor a command{}", quote(word),
                    meant ? fmt::format(". Did you mean {}?", *meant) : "; see --help");
 }
 
-int run(std::vector<std::string> words) {
+bool asks_for_help(const std::string& word) { return word == "--help" || word == "-h"; }
+
+int dispatch(const std::vector<std::string>& words) {
   if (words.empty()) {
     print_help(stderr, kTrainCommand);
     return kBadInput;
   }
-  const Command& command = command_for(words.front());
-  if (&command != &kTrainCommand) words.erase(words.begin());
-  Arguments arguments(std::move(words));
-  if (arguments.take_flag("--help") || arguments.take_flag("-h")) {
+  Arguments rest({words.begin() + 1, words.end()});
+  if (words.front() == "--complete") {
+    fmt::print("{}", complete(std::span(words).subspan(1)));
+  } else if (words.front() == "--version") {
+    rest.expect_no_more();
+    print_version();
+  } else if (words.front() == "help") {
+    const std::string topic = rest.take_first().value_or("help");
+    print_help(stdout, topic == "help" || topic == "train" ? kTrainCommand : command_for(topic));
+  } else if (const Command& command = command_for(words.front()); std::ranges::any_of(words, asks_for_help)) {
     print_help(stdout, command);
-    return 0;
+  } else {
+    Arguments all(words);
+    return command.run(&command == &kTrainCommand ? all : rest);
   }
-  const int status = command.run(arguments);
+  return 0;
+}
+
+int run(const std::vector<std::string>& words) {
+  const int status = dispatch(words);
   if (std::fflush(stdout) != 0) throw RunError("cannot write to standard output: {}", std::strerror(errno));
   return status;
 }
@@ -77,9 +112,9 @@ Failure current_failure() {
   }
 }
 
-int run_alone(std::vector<std::string> words) {
+int run_alone(const std::vector<std::string>& words) {
   try {
-    return run(std::move(words));
+    return run(words);
   } catch (const std::exception&) {
     const Failure failure = current_failure();
     log::line("error: " + failure.message);
@@ -89,21 +124,21 @@ int run_alone(std::vector<std::string> words) {
 
 // Nothing catches an exception here, so nothing is unwound: a destructor that waits for the GPU could wait for ever,
 // behind a collective that the other ranks will never join.
-int run_as_rank(std::vector<std::string> words) {
+int run_as_rank(const std::vector<std::string>& words) {
   std::set_terminate([] {
     const Failure failure = current_failure();
     world::fail(failure.status, failure.message);
   });
   world::take_rank_from_launcher();
-  const int status = run(std::move(words));
+  const int status = run(words);
   world::leave();
   return status;
 }
 
 // Training and `doctor` do. Anything else is for the first process alone.
 bool uses_every_rank(const std::vector<std::string>& words) {
-  const auto asks_for_help = [](const std::string& word) { return word == "--help" || word == "-h"; };
   if (words.empty() || std::ranges::any_of(words, asks_for_help)) return false;
+  if (words.front() == "help" || words.front() == "--version" || words.front() == "--complete") return false;
   return words.front() == kDoctorCommand.name ||
          std::ranges::none_of(kCommands, [&](const Command* command) { return command->name == words.front(); });
 }
@@ -113,7 +148,8 @@ bool uses_every_rank(const std::vector<std::string>& words) {
 
 int main(int argc, char** argv) {
   using namespace temper;
-  std::vector<std::string> words(argv + 1, argv + argc);
-  if (world::launched() && cli::uses_every_rank(words)) return cli::run_as_rank(std::move(words));
-  return !world::launched() || world::launched_first() ? cli::run_alone(std::move(words)) : 0;
+  program_name() = argv[0];
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  if (world::launched() && cli::uses_every_rank(words)) return cli::run_as_rank(words);
+  return !world::launched() || world::launched_first() ? cli::run_alone(words) : 0;
 }

@@ -12,7 +12,7 @@ int run_train(Arguments& arguments) {
 }  // namespace
 
 const Command kTrainCommand{"", "CONFIG [key=value ...]", "fine-tune a model", R"(Examples:
-  ./train configs/demo.toml
+  ./train demo
   ./train configs/llama2_7b_lora.toml dataset.path=mine.jsonl optimizer.lr=1e-4 output_dir=out
   ./train config --keys
 )",

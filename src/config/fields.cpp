@@ -120,7 +120,10 @@ Field boolean(bool& field) {
           },
           [&field] {
             return Value{Kind::boolean, field ? "true" : "false"};
-          }};
+          },
+          /*is_list=*/false,
+          /*is_path=*/false,
+          {"true", "false"}};
 }
 
 Field integer(int64_t& field, IntegerRange range) {
@@ -200,7 +203,10 @@ Field subset(std::vector<std::string>& field, const std::vector<std::string>& na
             }
             return !field.empty() && field.size() == value.items.size();
           },
-          [&field] { return list_value(field); }, /*is_list=*/true};
+          [&field] { return list_value(field); },
+          /*is_list=*/true,
+          /*is_path=*/false,
+          names};
 }
 
 Field column_map(std::vector<std::string>& field, const std::vector<std::string>& names) {
@@ -235,7 +241,10 @@ Field choice_index(const std::vector<std::string>& names, const std::function<vo
           },
           [names, get] {
             return Value{Kind::string, names.at(get())};
-          }};
+          },
+          /*is_list=*/false,
+          /*is_path=*/false,
+          names};
 }
 
 }  // namespace temper::config

@@ -15,6 +15,7 @@ struct Field {
   std::function<Value()> get;
   bool is_list = false;
   bool is_path = false;
+  std::vector<std::string> choices;  // if it takes only these, or a list of them
 };
 
 struct IntegerRange {

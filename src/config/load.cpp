@@ -3,6 +3,7 @@
 #include <set>
 
 #include "src/config/settings.hpp"
+#include "temper/config/catalog.hpp"
 #include "temper/core/error.hpp"
 #include "temper/core/log.hpp"
 #include "temper/core/text.hpp"
@@ -14,6 +15,15 @@ Value default_of(const Key& key, Method method) {
   if (key.is_optional()) return {};
   const bool special = method == Method::full && !key.traits.default_for_full.empty();
   return parse_override_value(special ? key.traits.default_for_full : key.default_value, key, key.name);
+}
+
+// Absolute and without links, so that the resolved config names the same job from any working directory.
+std::string config_dir_of(const Setting& setting) {
+  if (!fs::is_regular_file(setting.file)) {
+    throw InputError("{}: ${{config_dir}} is the folder of the file that uses it, and this is {}", setting.origin,
+                     setting.file.empty() ? "no file" : "a pipe");
+  }
+  return fs::canonical(fs::absolute(setting.file).parent_path());
 }
 
 // Fills each key's field, after those of the keys that it refers to.
@@ -38,7 +48,7 @@ class Resolver {
 
  private:
   void assign(const Key& key, const Setting& setting) {
-    const Value value = interpolate(setting.value, setting.origin);
+    const Value value = interpolate(setting.value, setting);
     if (key.field.set(key.is_optional() && value.is_none() ? Value{} : value)) return;
     const bool quoted = value.kind == Value::Kind::string && key.field.set({Value::Kind::bare, value.text});
     const bool unquoted = !value.is_text() && key.field.set({Value::Kind::string, value.text});
@@ -64,9 +74,10 @@ class Resolver {
     return value;
   }
 
-  Value interpolate(const Value& value, const std::string& origin) {
+  Value interpolate(const Value& value, const Setting& setting) {
+    const std::string& origin = setting.origin;
     Value out{value.kind};
-    for (const Value& item : value.items) out.items.push_back(interpolate(item, origin));
+    for (const Value& item : value.items) out.items.push_back(interpolate(item, setting));
     for (std::string_view rest = value.text; !rest.empty();) {
       if (rest.starts_with("$${")) {
         out.text += "${";
@@ -77,7 +88,8 @@ class Resolver {
           throw InputError("{}: {} is {}, with no closing }}; a literal ${{ is written $${{", origin, chain_.back(),
                            describe(value));
         }
-        out.text += resolve_reference(rest.substr(2, close - 2), origin).text;
+        const std::string_view name = rest.substr(2, close - 2);
+        out.text += name == "config_dir" ? config_dir_of(setting) : resolve_reference(name, origin).text;
         if (close + 1 == value.text.size()) out.kind = Value::Kind::bare;  // the whole value, so it may be a number
         rest.remove_prefix(close + 1);
       } else {
@@ -171,14 +183,16 @@ void reset_idle_keys(const Config& config, std::span<const Key> keys, const Sett
 namespace temper {
 
 Config load_config(const fs::path& file, std::span<const std::string> overrides) {
+  const fs::path found = find_config(file).value_or(file);
+  if (found != file) log::info("Using {} for {}", printable(found.string()), quote(file.string()));
   Config loaded;
   const std::vector<config::Key> keys = config::bind_keys(loaded);
-  config::Settings settings = config::read_settings(keys, file, overrides);
+  config::Settings settings = config::read_settings(keys, found, overrides);
   config::drop_replaced_sources(settings);
   config::drop_default_profiler_folder(settings);
   config::Resolver resolver(loaded, keys, settings);
   for (const config::Key& key : keys) resolver.resolve(key);
-  config::check_sources(loaded, settings, file);
+  config::check_sources(loaded, settings, found);
   config::reset_idle_keys(loaded, keys, settings);
   config::warn_of_windows_paths(keys, settings);
   return loaded;

@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <set>
 
+#include "temper/config/catalog.hpp"
 #include "temper/core/error.hpp"
+#include "temper/core/log.hpp"
 #include "temper/core/text.hpp"
 
 namespace temper::config {
@@ -25,7 +27,7 @@ std::string_view syntax_advice(std::string_view line) {
   const size_t separator = line.find_first_of(":=");
   if (line == "---" || (separator != std::string_view::npos && line[separator] == ':' && line.front() != '#')) {
     return ". This looks like YAML or JSON, and a config is TOML: `key = value` lines under `[table]` headings, with "
-           "text in quotes. See configs/ for examples";
+           "text in quotes. `config demo` prints an example";
   }
   for (const std::string_view curly : {"“", "”", "‘", "’"}) {
     if (line.find(curly) != std::string_view::npos) return ". Quotes must be straight ones, \" or '";
@@ -141,12 +143,14 @@ class Layers {
 
   void add_parent(const Value& name, const std::string& origin) {
     if (!name.is_text()) throw InputError("{}: extends has {}; expected a file's name", origin, describe(name));
-    const fs::path parent = chain_.back().parent_path() / expand_home(name.text);
+    const fs::path as_written = chain_.back().parent_path() / expand_home(name.text);
+    const fs::path parent = find_config(expand_home(name.text), chain_.back().parent_path()).value_or(as_written);
     std::error_code error;
     if (!fs::is_regular_file(parent, error)) {
       throw InputError("{}: extends {}, but there is no file {}{}", origin, describe(name), printable(parent.string()),
                        name.text.find('\\') != std::string::npos ? ". Separate folders with /" : "");
     }
+    if (parent != as_written) log::info("{}: using {} for {}", origin, printable(parent.string()), describe(name));
     const fs::path identity = identity_of(parent);
     if (const auto first = std::ranges::find(chain_, identity, identity_of); first != chain_.end()) {
       std::string cycle;
@@ -174,7 +178,7 @@ class Layers {
         throw InputError("{}: {} is {}, but {} is also set to {} at {}", origin, name, describe(value), key.name,
                          describe(setting.value), setting.origin);
       }
-      setting = {value, origin, layer_};
+      setting = {value, origin, layer_, file};
     }
   }
 

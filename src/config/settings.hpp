@@ -11,6 +11,7 @@ struct Setting {
   Value value;
   std::string origin;  // "file:line", or the override
   int layer = 0;       // each file and each override is one layer above the last
+  fs::path file;       // empty for an override
 };
 
 using Settings = std::map<std::string, Setting>;

@@ -9,6 +9,7 @@
 #include "src/formats/hub_download.hpp"
 #include "temper/core/json_field.hpp"
 #include "temper/core/log.hpp"
+#include "temper/core/program.hpp"
 #include "temper/core/text.hpp"
 
 namespace temper {
@@ -225,8 +226,8 @@ class HubRepository final : public Repository {
     if (!is_model()) return fmt::format("Or set {} to a file or folder that holds the data.", key_);
     return fmt::format(
         "Or set {} to a folder that holds the model.\n"
-        "To try Temper with an open model, which needs no token, run ./train configs/demo.toml",
-        key_);
+        "To try Temper with an open model, which needs no token, run {} configs/demo.toml",
+        key_, program_name());
   }
 
   [[noreturn]] void fail_without_copy(const std::string& reason, std::string_view remedy) const {

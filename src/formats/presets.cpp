@@ -1,3 +1,5 @@
+#include "temper/formats/presets.hpp"
+
 #include <array>
 
 #include "temper/core/error.hpp"
@@ -69,6 +71,12 @@ LlamaConfig config_of(const PresetShape& shape) {
 }
 
 }  // namespace
+
+std::vector<std::string> preset_names() {
+  std::vector<std::string> names;
+  for (const PresetShape& shape : kPresets) names.emplace_back(shape.name);
+  return names;
+}
 
 LlamaConfig llama_preset(std::string_view name) {
   std::string known;
