@@ -213,8 +213,16 @@ TEST_CASE("install: the Slurm script requeues a job that was stopped for time, a
       {"stopped by the user", "exit 130", {}, 130, "\n"},
       {"cancelled", "kill -TERM $PPID; exit 143", {}, 143, "\n"},
       {"out of time", "exit 143", {}, 0, "\nscontrol requeue 7\n"},
-      {"and again", "exit 143", {"SLURM_RESTART_COUNT=1"}, 0, "[overwrite=false]\nscontrol requeue 7\n"},
-      {"too often", "exit 143", {"SLURM_RESTART_COUNT=2", "TEMPER_MAX_REQUEUES=2"}, 143, "[overwrite=false]\n"},
+      {"and again",
+       "exit 143",
+       {"SLURM_RESTART_COUNT=1"},
+       0,
+       "[overwrite=false][checkpoint.resume=auto]\nscontrol requeue 7\n"},
+      {"too often",
+       "exit 143",
+       {"SLURM_RESTART_COUNT=2", "TEMPER_MAX_REQUEUES=2"},
+       143,
+       "[overwrite=false][checkpoint.resume=auto]\n"},
       {"in an array", "exit 143", {"SLURM_ARRAY_JOB_ID=7", "SLURM_ARRAY_TASK_ID=3"}, 0, "\nscontrol requeue 7_3\n"}};
   for (const auto& c : cases) {
     INFO(std::string(c.why));
