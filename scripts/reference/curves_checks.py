@@ -46,7 +46,7 @@ def _logged(run: Path) -> Scalars:
         for field in line.keys() - {"step", "time"}:
             (as_float32,) = struct.unpack("f", struct.pack("f", line[field]))
             scalars[_tag(field)].append((line["step"], line["time"], as_float32))
-    return scalars
+    return dict(scalars)
 
 
 def _reader(run: Path, *, purge: bool) -> EventAccumulator:
@@ -81,7 +81,7 @@ def _train(work: Path, stop: signal.Signals | None = None, after_step: int = 0) 
 def _finished(run: Path) -> Iterator[Figure]:
     want = _logged(run)
     yield Figure("steps", len(want["train/loss"]), at_least=STEPS, at_most=STEPS)
-    yield Figure("evaluations", len(want["eval/loss"]), at_least=STEPS // 10)
+    yield Figure("evaluations", len(want.get("eval/loss", [])), at_least=STEPS // 10)
     # Without purging, the reader would show a step that is there twice.
     yield _differences("tags that differ", _reader(run, purge=False), want)
 

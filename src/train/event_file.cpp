@@ -79,7 +79,7 @@ File replace_event_files(const fs::path& folder, double time) {
     uint32_t earlier = 0;
     std::from_chars(name.data() + kEventFilePrefix.size(), name.data() + name.size(), earlier);
     stamp = std::max(stamp, int64_t{earlier} + 1);
-    fs::remove(entry.path());
+    fs::resize_file(entry.path(), 0);  // an open TensorBoard stalls for good if its file is removed
   }
   std::array<char, 65> host{};
   ::gethostname(host.data(), host.size() - 1);
@@ -90,7 +90,7 @@ File replace_event_files(const fs::path& folder, double time) {
 
 EventFile::EventFile(const fs::path& folder, double time) : file_(replace_event_files(folder, time)) {
   add_record(ProtoMessage().real(kEventWallTime, time).text(kEventFileVersion, "brain.Event:2").bytes());
-  // A start at step 0 makes a TensorBoard that is already open forget what it read from the files removed.
+  // A start at step 0 makes a TensorBoard that is already open forget what it read from the files emptied.
   const ProtoMessage start = ProtoMessage().integer(kSessionStatus, kStatusStart);
   add_record(ProtoMessage().real(kEventWallTime, time).message(kEventSessionLog, start).bytes());
 }

@@ -16,7 +16,7 @@ class EventFile {
     float value;
   };
 
-  // Makes `folder`, and removes the event files that it held.
+  // Makes `folder`, and empties the event files that it held.
   EventFile(const fs::path& folder, double time);
 
   void add(int64_t step, double time, std::span<const Scalar> scalars);

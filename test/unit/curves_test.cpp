@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include <chrono>
+#include <set>
 #include <thread>
 
 #include "src/train/event_file.hpp"
@@ -39,9 +40,10 @@ Json run_page_data(const testing::TempDir& folder) {
   return parse_json(page.substr(begin, page.find("</script>", begin) - begin), "the page's data");
 }
 
-// The only event file, less its two opening records, which hold the time.
+// The only event file that is not empty, less its two opening records, which hold the time.
 std::string scalar_records(const fs::path& folder) {
-  const std::vector<fs::path> files(fs::directory_iterator(folder), fs::directory_iterator{});
+  std::vector<fs::path> files(fs::directory_iterator(folder), fs::directory_iterator{});
+  std::erase_if(files, [](const fs::path& file) { return fs::is_empty(file); });
   REQUIRE(files.size() == 1);
   return read_file(files[0]).substr(69);
 }
@@ -70,7 +72,9 @@ TEST_CASE("curves: an event has the bytes that TensorBoard's own writer gives it
   const testing::TempDir folder;
   folder.write("events.out.tfevents.7.elsewhere", "");
   EventFile events(folder.path(), 1);
-  CHECK(fs::directory_iterator(folder.path())->path().filename().string().starts_with("events.out.tfevents.8."));
+  const std::set<fs::path> files(fs::directory_iterator(folder.path()), fs::directory_iterator{});
+  CHECK(files.size() == 2);
+  CHECK(files.rbegin()->filename().string().starts_with("events.out.tfevents.8."));
   events.add(300, 1.5, std::vector<EventFile::Scalar>{{"train/loss", 2.25F}});
   events.flush();
   std::string hex;
