@@ -167,7 +167,9 @@ GpuActivity CuptiDecoder::take() {
     bool has_work = false;
   };
   std::unordered_map<uint32_t, Origin> origins;
+  const uint32_t taken_before = std::exchange(last_taken_, 0);
   for (const CudaCall& call : records.calls) {
+    last_taken_ = std::max(last_taken_, call.correlation);
     // A runtime call shares its correlation with the driver calls that it makes, and stands for them.
     const auto [origin, is_new] = origins.try_emplace(call.correlation, Origin{call});
     if (!is_new && !call.driver) origin->second.call = call;
@@ -178,6 +180,7 @@ GpuActivity CuptiDecoder::take() {
   for (GpuWork& work : records.work) {
     const auto origin = origins.find(work.correlation);
     if (origin == origins.end()) {
+      if (work.correlation <= taken_before) continue;  // of the warm-up, in a buffer that CUPTI had held back
       ++(records.over_limit > 0 ? activity.over_limit : activity.dropped);
       continue;
     }

@@ -44,6 +44,7 @@ class CuptiDecoder {
   std::mutex mutex_;
   int64_t memory_limit_ = INT64_MAX;
   Records records_;
+  uint32_t last_taken_ = 0;                                // the highest correlation of a call in the last take()
   std::map<std::string, std::string, std::less<>> names_;  // demangled, by CUPTI's name
 };
 

@@ -59,7 +59,7 @@ std::string_view meaning_of(CUptiResult result) {
 
 class CuptiTracer final : public GpuTracer {
  public:
-  explicit CuptiTracer(TraceClock clock) {
+  CuptiTracer(TraceClock clock, bool detach) : detach_(detach) {
     // No callback is enabled. Subscribing is how CUPTI's clients keep out of each other's way.
     expect(api_.subscribe(&subscriber_, ignore_callback, nullptr), "cuptiSubscribe");
     try {
@@ -79,7 +79,7 @@ class CuptiTracer final : public GpuTracer {
     stop();
     api_.flush(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
     api_.unsubscribe(subscriber_);
-    api_.finalize();
+    if (detach_) api_.finalize();
   }
 
   void start(int64_t memory_limit) override {
@@ -93,8 +93,9 @@ class CuptiTracer final : public GpuTracer {
     while (enabled_ > 0) api_.disable(kActivityKinds[--enabled_]);
   }
 
+  // A forced flush also takes buffers that other threads are still filling, so it is only for a session's end.
   GpuActivity take() override {
-    expect(api_.flush(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED), "cuptiActivityFlushAll");
+    expect(api_.flush(enabled_ == 0 ? uint32_t{CUPTI_ACTIVITY_FLAG_FLUSH_FORCED} : 0), "cuptiActivityFlushAll");
     return decoder_.take();
   }
 
@@ -126,6 +127,7 @@ class CuptiTracer final : public GpuTracer {
     throw LibraryError("{} gave {}{}", call, name != nullptr ? name : "an unknown error", meaning_of(result));
   }
 
+  bool detach_;
   CuptiDecoder& decoder_ = shared_decoder();
   const CuptiApi& api_ = decoder_.api();
   CUpti_SubscriberHandle subscriber_ = nullptr;
@@ -138,9 +140,9 @@ class CuptiTracer final : public GpuTracer {
 
 namespace temper {
 
-std::unique_ptr<GpuTracer> open_gpu_tracer([[maybe_unused]] TraceClock clock) {
+std::unique_ptr<GpuTracer> open_gpu_tracer([[maybe_unused]] TraceClock clock, [[maybe_unused]] bool detach) {
 #ifdef TEMPER_HAS_CUPTI
-  return std::make_unique<cuda::CuptiTracer>(clock);
+  return std::make_unique<cuda::CuptiTracer>(clock, detach);
 #else
   throw cuda::LibraryError("{}", cuda::kBuiltWithoutCupti);
 #endif

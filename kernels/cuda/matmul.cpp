@@ -7,7 +7,8 @@
 namespace temper::cuda {
 namespace {
 
-// The products of a linear layer, on a strided `a` that starts part of the way into its rows.
+// The three products of a linear layer in each of their types, on a strided `a` that starts part of the way into its
+// rows.
 void check_against_portable(CublasLtMatmul& library, cudaStream_t stream) {
   constexpr int64_t kRows = 24;
   constexpr int64_t kCols = 40;
@@ -22,8 +23,11 @@ void check_against_portable(CublasLtMatmul& library, cudaStream_t stream) {
   } cases[] = {
       {"a bf16 forward product", DType::bf16, DType::bf16, {.transpose_b = true}, 1e-2F},
       {"a bf16 input gradient", DType::bf16, DType::bf16, {.accumulate = true, .scale = 0.5F}, 1e-2F},
+      {"a bf16 weight gradient", DType::bf16, DType::bf16, {.transpose_a = true, .accumulate = true}, 1e-2F},
       {"an fp32 weight gradient", DType::bf16, DType::f32, {.transpose_a = true, .accumulate = true}, 1e-4F},
       {"an fp32 product", DType::f32, DType::f32, {.transpose_b = true}, 1e-5F},  // TF32 would be off by 3e-4
+      {"an input gradient in an fp32 run", DType::f32, DType::f32, {.accumulate = true, .scale = 0.5F}, 1e-5F},
+      {"a weight gradient in an fp32 run", DType::f32, DType::f32, {.transpose_a = true, .accumulate = true}, 1e-5F},
   };
 
   SelfCheck scratch(stream);

@@ -1,8 +1,12 @@
 #include "temper/cuda/nccl.hpp"
 
 #include <atomic>
+#include <chrono>
 #include <cstring>
 #include <exception>
+#include <future>
+#include <shared_mutex>
+#include <thread>
 
 #include "kernels/cuda/check.hpp"
 #include "kernels/cuda/collective_log.hpp"
@@ -11,6 +15,9 @@
 
 namespace temper::cuda {
 namespace {
+
+constexpr std::chrono::milliseconds kWaitForNcclCalls(500);
+constexpr std::chrono::seconds kWaitForNcclAborts(2);
 
 int nccl_type(DType summable) { return summable == DType::f32 ? kNcclFloat32 : kNcclBfloat16; }
 
@@ -22,13 +29,15 @@ struct NcclContext {
   }
 
   void check_call(int result, std::string_view call, ncclComm* comm) const {
-    if (result != kNcclSuccess) throw RunError("{} failed: {}", call, explain(result, aborted ? nullptr : comm));
+    if (result != kNcclSuccess) throw RunError("{} failed: {}", call, explain(result, comm));
   }
 
   NcclApi api;
   const CudaRuntime& runtime;
   CollectiveLog log;
   std::atomic<bool> aborted = false;
+  // To use a communicator, share this and then check `aborted`. To add or free one, own it.
+  std::shared_timed_mutex in_use;
 };
 
 class NcclTransport final : public Transport {
@@ -58,6 +67,7 @@ class NcclTransport final : public Transport {
   void queue(std::string_view name, ConstTensor whole, Stream stream, Function function, Arguments... arguments) {
     cudaStream_t handle = context_.runtime.handle(stream);
     context_.log.record({name, group_, ++queued_, whole.bytes()}, handle, [&] {
+      const std::shared_lock lock(context_.in_use);
       if (context_.aborted) throw RunError("{}: NCCL was aborted", name);
       context_.check_call(function(arguments..., comm_, handle), name, comm_);
     });
@@ -80,6 +90,8 @@ class NcclCommunicators final : public Nccl {
     for (const NcclTransport& transport : transports_) context_.api.destroy(transport.comm());
   }
 
+  int version() const override { return context_.api.version; }
+
   GpuUuid gpu() const override {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, device_), "cudaGetDeviceProperties");
@@ -98,7 +110,7 @@ class NcclCommunicators final : public Nccl {
     check(cudaSetDevice(device_), "cudaSetDevice");
     ncclComm* comm = nullptr;
     context_.check_call(context_.api.init_rank(&comm, size, id, rank), "ncclCommInitRank", nullptr);
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(context_.in_use);
     return transports_.emplace_back(context_, comm, std::move(group));
   }
 
@@ -110,7 +122,7 @@ class NcclCommunicators final : public Nccl {
   NcclProgress progress() override {
     check(cudaSetDevice(device_), "cudaSetDevice");
     NcclProgress progress = context_.log.progress();
-    const std::lock_guard lock(mutex_);
+    const std::shared_lock lock(context_.in_use);
     for (const NcclTransport& transport : transports_) {
       if (context_.aborted) break;
       int error = kNcclSuccess;
@@ -122,16 +134,28 @@ class NcclCommunicators final : public Nccl {
     return progress;
   }
 
+  // ncclCommAbort frees its communicator, so it is left out if a thread stays inside NCCL. It can also wait for ever,
+  // for the machine's other ranks or for another communicator's kernel, so each has a thread that can be left behind.
   void abort() noexcept override {
-    const std::lock_guard lock(mutex_);
     if (context_.aborted.exchange(true)) return;
-    for (const NcclTransport& transport : transports_) context_.api.abort(transport.comm());
+    const std::unique_lock lock(context_.in_use, kWaitForNcclCalls);
+    if (!lock) return;
+    std::vector<std::future<int>> aborts;
+    try {
+      for (const NcclTransport& transport : transports_) {
+        std::packaged_task<int(ncclComm*)> task(context_.api.abort);
+        aborts.push_back(task.get_future());
+        std::thread(std::move(task), transport.comm()).detach();
+      }
+    } catch (const std::exception&) {  // the process's end frees the rest
+    }
+    const auto deadline = std::chrono::steady_clock::now() + kWaitForNcclAborts;
+    for (const std::future<int>& pending : aborts) pending.wait_until(deadline);
   }
 
  private:
   NcclContext context_;
   int device_;
-  std::mutex mutex_;
   std::deque<NcclTransport> transports_;
 };
 

@@ -9,7 +9,7 @@ NcclApi open_nccl_api() {
   const auto find = [&]<class Function>(Function*& pointer, const char* name) {
     pointer = library.file.function<Function>(name);
   };
-  NcclApi api{library.describe()};
+  NcclApi api{library.describe(), library.version};
   find(api.error_string, "ncclGetErrorString");
   find(api.last_error, "ncclGetLastError");
   find(api.get_unique_id, "ncclGetUniqueId");

@@ -19,6 +19,7 @@ inline constexpr int kNcclBfloat16 = 9;
 
 struct NcclApi {
   std::string description;  // "NCCL 2.28.9 at ..."
+  int version;              // 22809
 
   const char* (*error_string)(int result);
   const char* (*last_error)(ncclComm* comm);

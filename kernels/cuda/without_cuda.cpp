@@ -22,7 +22,9 @@ std::unique_ptr<Nccl> open_nccl(Backend& /*backend*/) { throw InputError("NCCL: 
 
 Backend open_cuda_backend(const CudaOptions& /*options*/) { throw InputError("device = cuda: {}", kBuiltWithoutCuda); }
 
-std::unique_ptr<GpuTracer> open_gpu_tracer(TraceClock /*clock*/) { throw RunError("{}", kBuiltWithoutCuda); }
+std::unique_ptr<GpuTracer> open_gpu_tracer(TraceClock /*clock*/, bool /*detach*/) {
+  throw RunError("{}", kBuiltWithoutCuda);
+}
 
 bool nvtx_tool_attached() { return false; }
 void nvtx_push(const char* /*name*/) {}

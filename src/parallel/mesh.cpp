@@ -37,10 +37,15 @@ struct RankGroup {
 
 template <class Connect>
 Mesh build_mesh(MeshShape shape, int rank, Connect connect) {
-  return {.replicas = connect(RankGroup{"replicas", rank, shape.replicas, shape.shards * shape.tensor}),
-          .shards = connect(RankGroup{"shards", rank, shape.shards, shape.tensor}),
-          .tensor = connect(RankGroup{"tensor", rank, shape.tensor, 1}),
-          .all = connect(RankGroup{"all", rank, shape.ranks(), 1})};
+  Mesh mesh{.replicas = connect(RankGroup{"replicas", rank, shape.replicas, shape.shards * shape.tensor}),
+            .shards = connect(RankGroup{"shards", rank, shape.shards, shape.tensor}),
+            .tensor = connect(RankGroup{"tensor", rank, shape.tensor, 1})};
+  // Each of NCCL's communicators has buffers of its own on the GPU, so none is made twice.
+  for (const Communicator* group : {&mesh.replicas, &mesh.shards, &mesh.tensor}) {
+    if (group->size() == shape.ranks()) mesh.all = *group;
+  }
+  if (mesh.all.size() < shape.ranks()) mesh.all = connect(RankGroup{"all", rank, shape.ranks(), 1});
+  return mesh;
 }
 
 class Connector {
@@ -57,6 +62,10 @@ class Connector {
       throw InputError("{} found no GPU, but the others did; set device=cuda to see why, or device=cpu",
                        name_ranks(without_gpu));
     }
+  }
+
+  void warn_if_launches_are_unordered() const {
+    if (nccl_) nccl_->warn_if_launches_are_unordered();
   }
 
   Communicator connect(RankGroup group) const {
@@ -112,6 +121,7 @@ Mesh connect_mesh(MeshShape shape, Backend& backend) {
   require(shape.ranks() == world::size(), "a mesh of {} ranks in a world of {}", shape.ranks(), world::size());
   if (shape.ranks() == 1) return {};
   const Connector connector(backend);
+  if (communicators_overlap(shape.tensor, shape.ranks())) connector.warn_if_launches_are_unordered();
   return build_mesh(shape, world::rank(),
                     [&](RankGroup group) { return group.size == 1 ? Communicator() : connector.connect(group); });
 }

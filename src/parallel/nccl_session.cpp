@@ -6,6 +6,7 @@
 
 #include "src/parallel/rank_list.hpp"
 #include "src/parallel/watchdog.hpp"
+#include "temper/core/log.hpp"
 #include "temper/parallel/world.hpp"
 
 namespace temper {
@@ -49,6 +50,15 @@ Transport& NcclSession::connect(const std::vector<int>& members, const std::stri
   return nccl_->connect(id, place, static_cast<int>(members.size()), group);
 }
 
+void NcclSession::warn_if_launches_are_unordered() const {
+  const int version = std::ranges::min(world::gather(nccl_->version(), "every rank's version of NCCL"));
+  if (version >= 22600) return;
+  log::warn(
+      "with parallel.tensor and several data ranks, two communicators run at once, which can deadlock in NCCL {}.{}; "
+      "use NCCL 2.26 or later",
+      version / 10000, version / 100 % 100);
+}
+
 // Not on the watchdog's thread: a call of CUDA's can be held up behind the host's, and heartbeats must go on.
 void NcclSession::observe(const std::future<void>& closing) const {
   NcclProgress progress;
@@ -72,5 +82,7 @@ void fix_nccl_choices() {
   setenv("NCCL_ALGO", "Ring", /*replace=*/0);
   setenv("NCCL_PROTO", "Simple", /*replace=*/0);
 }
+
+void order_nccl_launches() { setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*replace=*/0); }
 
 }  // namespace temper

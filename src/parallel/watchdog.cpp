@@ -288,11 +288,13 @@ void watch(const Settings& settings) {
   try {
     Watchdog(settings).run();
   } catch (const std::exception& error) {
+    const Deadline at_the_latest(5s, kRunFailedStatus, "");
     const std::lock_guard lock(board().mutex);
     const std::string wait = host_wait();
     if (board().failure) log::line_from_any_rank("error: " + board().failure->text);
     log::line_from_any_rank(fmt::format("error: lost touch with another rank{}: {}",
                                         wait.empty() ? "" : " while waiting for " + wait, error.what()));
+    if (settings.abort_job) mpi::abort_job(kRunFailedStatus);
     _exit(kRunFailedStatus);
   }
 }

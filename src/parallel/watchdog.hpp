@@ -49,7 +49,8 @@ class Waiting {
 // What the GPU is waiting for, or nothing, and how many collectives it has finished.
 void report_device(std::string waiting, uint64_t finished);
 
-// Called just before a failed job's process ends. An empty function is none.
+// Called just before a failed job's process ends. It must return within 3 s, so that the job is still aborted.
+// An empty function is none.
 void before_failing(std::function<void()> action);
 
 }  // namespace temper::watchdog

@@ -103,6 +103,7 @@ void take_rank_from_launcher() {
 void join(const Config& config) {
   const Launch launch = detect_launch();
   if (config.deterministic && launch.ranks > 1) fix_nccl_choices();
+  if (communicators_overlap(config.parallel.tensor, launch.ranks)) order_nccl_launches();
   const int idle = meet(launch, std::chrono::seconds(config.parallel.timeout_seconds));
   if (size() > 1) expect_same_config(config);
   if (idle > 0 && (!config.threads || *config.threads > own_cores())) {

@@ -65,7 +65,8 @@ struct DeviceSlice {
 struct Busy {
   int64_t begin;
   int64_t end;
-  Activity activity;
+  Activity activity;  // idle for an interlude's own range
+  Activity counts_for;
   bool earlier;
   bool operator<(const Busy& other) const { return begin < other.begin; }
 };
@@ -81,7 +82,7 @@ std::optional<int64_t> step_number(std::string_view name) {
 std::vector<OpTotal> total_ops(const CallTree& tree, double steps) {
   std::map<std::string, OpTotal> by_name;
   for (const CallTree::Node& node : tree.nodes()) {
-    if (node.op == CallTree::kNone && node.role == Role::range) continue;
+    if (node.interlude || (node.op == CallTree::kNone && node.role == Role::range)) continue;
     const CallTree::Node& op = node.op == CallTree::kNone ? node : tree.nodes()[node.op];
     const Work work = (&op == &node ? node.own : Work{.time = node.own.time}) / steps;
     OpTotal& total = by_name[tree.name(op)];
@@ -204,9 +205,11 @@ class Analyzer {
 
       Open open{std::min(slice->end, outer.end), node, outer.timed_op};
       const Activity activity = tree[node].activity;
-      const bool is_kernel = slice->role == Role::op && !out_.has_device_rows;
+      const bool is_kernel = !out_.has_device_rows && (slice->role == Role::op || activity == Activity::copy);
       if (is_kernel || activity == Activity::data || activity == Activity::logging) {
-        busy_.add({slice->begin, open.end, activity, false});
+        busy_.add({slice->begin, open.end, activity, tree[node].counts_for(), false});
+      } else if (tree[node].interlude && !tree[outer.node].interlude) {
+        busy_.add({slice->begin, open.end, Activity::idle, tree[node].counts_for(), false});
       }
       if (step != kNoStep) {
         const double time = is_kernel ? static_cast<double>(open.end - slice->begin) : 0;
@@ -231,7 +234,7 @@ class Analyzer {
       // CUDA numbers its calls in order.
       const bool earlier = !joined && !slice->id.of_range && slice->id.value > 0 && slice->id.value < first_call_;
       const int node = tree.child(joined ? launch->node : CallTree::kRoot, slice->name, slice->role);
-      busy_.add({slice->begin, slice->end, tree[node].activity, earlier});
+      busy_.add({slice->begin, slice->end, tree[node].activity, tree[node].counts_for(), earlier});
       if (slice->role == Role::kernel) {
         ++out_.kernels;
         if (tree[node].op != CallTree::kNone) ++out_.tied_kernels;
@@ -258,7 +261,7 @@ class Analyzer {
     Coverage whole_compute;
     Coverage communication;
     while (const std::optional<Busy> busy = busy_.next()) {
-      splitter.add(busy->activity, busy->begin, busy->end);
+      splitter.add(busy->counts_for, busy->begin, busy->end);
       if (busy->earlier) continue;
       if (busy->activity == Activity::communication) communication.add(busy->begin, busy->end);
       if (busy->activity > Activity::other) continue;
@@ -287,6 +290,8 @@ class Analyzer {
     note(out_.steps.front().number < 0, "The trace marks no steps, so all of it counts as one.");
     note(out_.header.ours && out_.steps.front().number == 0,
          "The run's first step is included, and is slower than the rest. profiler.schedule.warmup leaves it out.");
+    note(out_.mean.interludes() > 0,
+         "Evaluation or a checkpoint lengthens these steps. Its work is left out of the ops and the losses.");
     note(several_devices_, "Kernels ran on several GPUs. A moment counts as busy if any of them was.");
     note(backward_ > 0, fmt::format("Slices that end before they begin are left out: {}.", format_count(backward_)));
     note(unread_ > 0, fmt::format("Slices written as begin and end events are left out: {}.", format_count(unread_)));
@@ -320,7 +325,9 @@ const OpTotal* Analysis::op(std::string_view name) const {
 
 double Analysis::calls_of(std::string_view range) const {
   double calls = 0;
-  for (const CallTree::Node& node : tree.nodes()) calls += tree.name(node) == range ? node.own.calls : 0;
+  for (const CallTree::Node& node : tree.nodes()) {
+    if (tree.name(node) == range && !node.interlude) calls += node.own.calls;
+  }
   return calls / static_cast<double>(steps.size());
 }
 

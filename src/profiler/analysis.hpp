@@ -42,7 +42,7 @@ struct Analysis {
   // A GPU's run of which only the host was recorded, so that an op's time is that of its launch.
   bool launches_only() const { return header.cuda && !has_device_rows; }
   const OpTotal* op(std::string_view name) const;
-  double calls_of(std::string_view range) const;  // in the mean step
+  double calls_of(std::string_view range) const;  // in the mean step, interludes aside
 };
 
 // One pass over the trace. Memory does not grow with its events: they are sorted through scratch files.

@@ -38,6 +38,7 @@ std::string_view without_number(std::string_view name) {
 Activity activity_of_host(std::string_view name, Role role) {
   if (is_collective(name)) return Activity::communication;
   if (name == "data") return Activity::data;
+  if (role == Role::range && name == "offload") return Activity::copy;
   if (role == Role::range) return name == "metrics" ? Activity::logging : Activity::other;
   if (has_any(name, {"attention", "flash_attn"})) return Activity::attention;
   for (const std::string_view product :
@@ -60,8 +61,14 @@ Activity activity_under(Activity outer, std::string_view name, Role role) {
   using enum Activity;
   if (role == Role::copy) return outer == data || outer == communication ? outer : copy;
   const Activity own = role == Role::kernel ? activity_of_kernel(name) : activity_of_host(name, role);
-  if (own == communication || outer == other || outer == logging) return own;
+  if (own == communication || outer == other || outer == logging || outer == copy) return own;
   return outer == data && role == Role::kernel ? own : outer;
+}
+
+std::optional<Activity> interlude_named(std::string_view name, Role role) {
+  if (role == Role::range && name == "evaluation") return Activity::evaluation;
+  if (role == Role::range && name == "checkpoint") return Activity::checkpoint;
+  return std::nullopt;
 }
 
 }  // namespace
@@ -115,7 +122,8 @@ int CallTree::child(int parent, int name, Role role) {
                     .role = role,
                     .activity = activity_under(outer.activity, names_[name], role),
                     .op = role == Role::op ? index : outer.op,
-                    .recomputed = outer.recomputed || names_[name] == "recompute"});
+                    .recomputed = outer.recomputed || names_[name] == "recompute",
+                    .interlude = outer.interlude ? outer.interlude : interlude_named(names_[name], role)});
   return children_[key] = index;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -39,7 +40,10 @@ class CallTree {
     Activity activity = Activity::other;
     int op = kNone;  // the innermost op on its path, itself included
     bool recomputed = false;
-    Work own;  // without its children's
+    std::optional<Activity> interlude;  // the evaluation or checkpoint that it is, or is part of
+    Work own;                           // without its children's
+
+    Activity counts_for() const { return interlude.value_or(activity); }
   };
 
   CallTree();

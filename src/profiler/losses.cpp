@@ -31,13 +31,14 @@ class Adviser {
       return {fmt::format("parallel.tensor={}", count("parallel.tensor") % 2 == 0 ? count("parallel.tensor") / 2 : 1),
               "splits each layer over fewer ranks, if the model then fits"};
     }
-    if (setting("parallel.strategy") == "fsdp") {
-      if (setting("parallel.keep_gathered") != "always" && gathers_again()) {
+    if (run_.calls_of("gather_weights") > 0) {  // sharded, so every pass reduces, however many a step has
+      if (gathers_again()) {
         return {"parallel.keep_gathered=always", "gathers weights only when they change, if the whole model fits"};
       }
-      if (setting("method") == "full" && passes() > 1) {
+      if (passes() > 1) {
         return {"parallel.strategy=ddp", "reduces gradients once a step, if the whole model and its optimizer fit"};
       }
+      return longer_passes("more work is done between collectives");
     }
     return {doubled(count("global_batch_size") > 0 ? "global_batch_size" : "gradient_accumulation_steps"),
             "does twice the work between reductions, but doubles the batch; trace merge shows if one rank is late"};
@@ -125,10 +126,10 @@ class Adviser {
     return pass_tokens() < (run_.has_device_rows ? kFullGpuPass : kFullCpuPass);
   }
 
-  // Weights that stay are gathered once a step at most: one call for each layer, the embedding and the head.
+  // Weights that stay are gathered once a step at most: one range for each layer, the embedding and the head.
   bool gathers_again() const {
     const double layers = run_.calls_of("layer") / std::max(2 * passes(), 1.0);
-    return run_.calls_of("nccl:all_gather") + run_.calls_of("mpi:all_gather") > 1.5 * layers + 2;
+    return setting("parallel.keep_gathered") != "always" && run_.calls_of("gather_weights") > layers + 2;
   }
 
   Remedy longer_passes(std::string_view gain) const {
@@ -168,7 +169,8 @@ std::vector<Loss> largest_losses(const Analysis& analysis) {
     } else if (op.name == "dropout") {
       add("dropout", time, {"lora.dropout=0", "drops nothing, which changes what is learned"});
     } else if (least > 0 && time > least) {
-      add(fmt::format("{} at {:.0f}% of its ceiling", op.name, 100 * least / time), time - least, adviser.slow_op(op));
+      add(fmt::format("{} at {:.0f}% of its ceiling", op.name, 100 * op.work.least_time / op.work.time), time - least,
+          adviser.slow_op(op));
     }
   }
   add("recomputation", recomputed, adviser.recomputation());

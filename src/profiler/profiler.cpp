@@ -137,7 +137,8 @@ class Profiler::Session : private RangeListener {
     if (!window_ || !settings_.cuda || tracer_failed_) return;
     use_tracer([&] {
       run_.backend.runtime->synchronize();
-      if (!tracer_) tracer_ = open_gpu_tracer([] { return static_cast<uint64_t>(recording::now()); });
+      const bool detach = run_.ranks == 1;  // NCCL's threads, and the one that watches it, call CUDA at any time
+      if (!tracer_) tracer_ = open_gpu_tracer([] { return static_cast<uint64_t>(recording::now()); }, detach);
       tracer_->start(memory_limit() / 2);
     });
   }
@@ -160,7 +161,7 @@ class Profiler::Session : private RangeListener {
     if (!std::exchange(window_, std::nullopt)) return;
     if (gpu_may_hang()) {
       recorder_.reset();
-      static_cast<void>(tracer_.release());  // detaching needs an idle GPU too
+      static_cast<void>(tracer_.release());  // its end needs an idle GPU too
       return log::warn("the profiler's open window is lost, since the GPU may be waiting for a rank that failed");
     }
     attempt("a profiled window is lost", [&] {
@@ -215,7 +216,7 @@ class Profiler::Session : private RangeListener {
   int depth_ = 0;
   bool in_step_ = false;
   int64_t passes_ = 0;  // begun in this optimizer step
-  int64_t step_ = 0;    // as the schedule counts
+  int64_t step_ = 0;    // as the schedule counts: from 0, even in a resumed run
 
   std::optional<recording::Window> window_;  // from its warm-up on
   std::unique_ptr<GpuTracer> tracer_;

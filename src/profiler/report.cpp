@@ -17,7 +17,7 @@ Json flame_json(const Analysis& analysis) {
   for (const CallTree::Node& node : analysis.tree.nodes()) {
     const Work work = node.own / static_cast<double>(analysis.steps.size());
     nodes.push_back({node.parent, analysis.tree.name(node), work.time / 1000, work.calls,
-                     node.role == Role::range ? Json() : Json(kParts[part_of(node.activity)].key)});
+                     node.role == Role::range ? Json() : Json(kParts[part_of(node.counts_for())].key)});
   }
   return nodes;
 }
@@ -30,7 +30,10 @@ void write_report_page(const Analysis& analysis, const fs::path& html) {
   data["flame"] = flame_json(analysis);
   data["settings"] = analysis.header.settings;
   data["parts"] = Json::array();
-  for (const PartName& part : kParts) data["parts"].push_back({{"key", part.key}, {"label", part.label}});
+  for (size_t i = 0; i < kParts.size(); ++i) {
+    if (kParts[i].interlude && analysis.mean.parts()[i] == 0) continue;
+    data["parts"].push_back({{"key", kParts[i].key}, {"label", kParts[i].label}});
+  }
   write_page(html, {kReportBody, kReportStyle, kReportScript}, data);
 }
 

@@ -8,12 +8,12 @@ namespace temper::trace {
 double Split::total() const { return std::accumulate(times.begin(), times.end(), 0.0); }
 
 size_t part_of(Activity activity) {
-  constexpr std::array<size_t, kActivities> kPartOf{0, 1, 2, 3, 2, 4, 5, 5};
+  constexpr std::array<size_t, kActivities> kPartOf{0, 1, 2, 3, 2, 6, 7, 4, 5, 5};
   return kPartOf[static_cast<size_t>(activity)];
 }
 
-std::array<double, 6> Split::parts() const {
-  std::array<double, 6> sums{};
+std::array<double, kPartCount> Split::parts() const {
+  std::array<double, kPartCount> sums{};
   for (size_t i = 0; i < kActivities; ++i) sums[part_of(static_cast<Activity>(i))] += times[i];
   return sums;
 }

@@ -9,8 +9,21 @@ namespace temper::trace {
 
 // What a moment is spent on. Where several go on at once it counts for the first, so communication and copies count
 // only where no kernel hides them, and the host's data and logging ranges only where the device has nothing to do.
-enum class Activity : uint8_t { gemm, attention, other, communication, copy, data, logging, idle };
-inline constexpr size_t kActivities = 8;
+// Evaluation and a checkpoint are interludes: all that they do counts for them, and not for training.
+enum class Activity : uint8_t {
+  gemm,
+  attention,
+  other,
+  communication,
+  copy,
+  evaluation,
+  checkpoint,
+  data,
+  logging,
+  idle
+};
+inline constexpr size_t kActivities = 10;
+inline constexpr size_t kPartCount = 8;
 
 // Nanoseconds by activity.
 struct Split {
@@ -19,19 +32,23 @@ struct Split {
   double& operator[](Activity activity) { return times[static_cast<size_t>(activity)]; }
   double operator[](Activity activity) const { return times[static_cast<size_t>(activity)]; }
   double total() const;
-  std::array<double, 6> parts() const;  // as in kParts
+  double interludes() const { return (*this)[Activity::evaluation] + (*this)[Activity::checkpoint]; }
+  std::array<double, kPartCount> parts() const;  // as in kParts
 };
 
 struct PartName {
   std::string_view key;
   std::string_view label;
+  bool interlude = false;  // shown only if there is one
 };
-inline constexpr std::array<PartName, 6> kParts{{{"gemm", "GEMM"},
-                                                 {"attention", "attention"},
-                                                 {"other_kernels", "other kernels"},
-                                                 {"exposed_communication", "exposed communication"},
-                                                 {"data_wait", "data wait"},
-                                                 {"idle", "idle"}}};
+inline constexpr std::array<PartName, kPartCount> kParts{{{"gemm", "GEMM"},
+                                                          {"attention", "attention"},
+                                                          {"other_kernels", "other kernels"},
+                                                          {"exposed_communication", "exposed communication"},
+                                                          {"data_wait", "data wait"},
+                                                          {"idle", "idle"},
+                                                          {"evaluation", "evaluation", true},
+                                                          {"checkpoint", "checkpoint", true}}};
 
 size_t part_of(Activity activity);  // in kParts: copies are other kernels, and logging is idle
 

@@ -10,7 +10,9 @@ namespace {
 
 constexpr double kLeastLagPercent = 2;  // of the step
 
-double own_time(const Split* split) { return split->total() - (*split)[Activity::communication]; }
+// Every rank leaves an interlude together, so that says nothing of who is late.
+double training_time(const Split* split) { return split->total() - split->interludes(); }
+double own_time(const Split* split) { return training_time(split) - (*split)[Activity::communication]; }
 
 }  // namespace
 
@@ -30,7 +32,7 @@ Straggler find_straggler(std::span<const Analysis> ranks) {
   out.steps = std::ssize(by_step);
   for (const auto& [number, splits] : by_step) {
     for (size_t i = 0; i < splits.size(); ++i) {
-      out.ranks[i].step += splits[i]->total() / static_cast<double>(out.steps);
+      out.ranks[i].step += training_time(splits[i]) / static_cast<double>(out.steps);
       out.ranks[i].own += own_time(splits[i]) / static_cast<double>(out.steps);
     }
     ++out.ranks[std::ranges::max_element(splits, {}, own_time) - splits.begin()].steps_last;

@@ -111,7 +111,10 @@ std::string diff(const fs::path& before, const fs::path& after, Output output) {
 
   std::string text = fmt::format(kDiffRow, "change", "", "before", "after", "calls", "in the mean step");
   text += change_row(comparison.step);
-  for (const Change& part : comparison.parts) text += change_row(part);
+  for (size_t i = 0; i < kParts.size(); ++i) {
+    const Change& part = comparison.parts[i];
+    if (!kParts[i].interlude || part.runs[0].time + part.runs[1].time > 0) text += change_row(part);
+  }
   text += comparison.ops.empty() ? "\nno op changed\n" : "\n";
   const size_t listed = std::min(comparison.ops.size(), kChangesListed);
   for (const Change& op : std::span(comparison.ops).first(listed)) text += change_row(op);

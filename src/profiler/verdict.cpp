@@ -21,6 +21,7 @@ std::string split_line(const Analysis& analysis) {
   const std::array parts = analysis.mean.parts();
   std::vector<std::string> shares;
   for (size_t i = 0; i < parts.size(); ++i) {
+    if (kParts[i].interlude && parts[i] == 0) continue;
     shares.push_back(fmt::format("{} {:.1f}%", kParts[i].label, percent(parts[i], analysis.mean.total())));
   }
   return fmt::format("step {}: {}", format_time(analysis.mean.total()), fmt::join(shares, ", "));

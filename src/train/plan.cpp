@@ -1,6 +1,7 @@
 #include "temper/train/plan.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "temper/train/job.hpp"
 #include "temper/train/weights.hpp"
@@ -9,10 +10,16 @@ namespace temper {
 namespace {
 
 constexpr int64_t kShortestExample = 2;
-constexpr int64_t kLargestDefaultPass = 1
-                                        << 20;  // no device gains from more, and a dry run's host memory grows with it
+// No device gains from more, and a dry run's host memory grows with it.
+constexpr int64_t kLargestDefaultPass = 1 << 20;
 constexpr int64_t kLargestPromptPass = 512;
-constexpr int64_t kNcclReserveBytes = 1 * kGiB;  // an estimate of its buffers for up to four communicators
+
+// An estimate of 1 GiB for each communicator: one for each group, and one for all ranks unless a group has them all.
+int64_t nccl_reserve_bytes(MeshShape mesh) {
+  const int64_t groups =
+      std::ranges::count_if(std::array{mesh.replicas, mesh.shards, mesh.tensor}, [](int ranks) { return ranks > 1; });
+  return (groups > 1 ? groups + 1 : groups) * kGiB;
+}
 
 // Levels of recomputation, from the least: each step makes one more layer selective, and then one more full.
 class RecomputeLevels {
@@ -165,8 +172,7 @@ Plan dry_run(const PlannedJob& job, const Layout& layout, int rank) {
     engine.next_logits(std::vector<int32_t>(std::min(data.pass_tokens, data.cached_tokens)), 0);
 
   const int64_t arena = engine.arena().high_water();
-  const int64_t reserve =
-      target.traits.reserve_bytes + (job.mesh.ranks() > 1 && !target.is_host ? kNcclReserveBytes : 0);
+  const int64_t reserve = target.traits.reserve_bytes + (target.is_host ? 0 : nccl_reserve_bytes(job.mesh));
   return {.layout = layout,
           .peak = engine.arena().peak(),
           .arena_bytes = arena,

@@ -181,6 +181,7 @@ TEST_CASE("library_paths: a faulty library gives way with one warning, unless it
       {"matmul", "missing", true, "was not found"},
       {"matmul", "refusing", true, "has no algorithm"},
       {"matmul", "wrong", true, "failed its self-check: a bf16 forward product"},
+      {"matmul", "wrong_backward", true, "failed its self-check: a bf16 weight gradient"},
       {"matmul", "imprecise", true, "failed its self-check: an fp32 product"},
       {"matmul", "picky", false, "has no algorithm for bf16 [9, 20]"},
       {"matmul", "failing", false, "cublasLtMatmul gave CUBLAS_STATUS_EXECUTION_FAILED"},

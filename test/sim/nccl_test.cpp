@@ -3,6 +3,7 @@
 #include <type_traits>
 
 #include "kernels/cuda/nccl_api.hpp"
+#include "src/parallel/nccl_session.hpp"
 #include "temper/cuda/backend.hpp"
 #include "temper/device/arena.hpp"
 #include "temper/parallel/mesh.hpp"
@@ -18,7 +19,12 @@
 namespace temper::testing {
 namespace {
 
-// A rank's GPU with two groups of every rank, and two vectors.
+Backend open_portable_gpu() {
+  return open_cuda_backend(
+      {.device = world::local_rank(), .matmul = PathChoice::portable, .attention = PathChoice::portable});
+}
+
+// One of two ranks' GPUs, with two communicators for both, and two vectors.
 struct GpuRank {
   void queue_wait(Stream waiter, Stream awaited) const {
     event->record(awaited);
@@ -31,9 +37,13 @@ struct GpuRank {
     return value;
   }
 
-  Backend gpu = open_cuda_backend(
-      {.device = world::local_rank(), .matmul = PathChoice::portable, .attention = PathChoice::portable});
-  Mesh mesh = connect_mesh({.shards = world::size()}, gpu);
+  Communicator connect(const std::string& group) const {
+    return {world::rank(), 2, Communicator::Library::nccl, {nccl, &nccl->connect({0, 1}, group)}};
+  }
+
+  Backend gpu = open_portable_gpu();
+  std::shared_ptr<NcclSession> nccl = std::make_shared<NcclSession>(gpu);
+  Mesh mesh{.shards = connect("shards"), .all = connect("all")};
   Arena arena{*gpu.runtime, Arena::kUnlimited, true};
   Buffer x = arena.allocate("x", Category::communication, DType::f32, {1, 8});
   Buffer y = arena.allocate("y", Category::communication, DType::f32, {1, 8});
@@ -140,11 +150,52 @@ TEST_CASE("nccl: collectives run late, yet ranks that wait in different places m
     if (world::rank() == 0) sleep(3);
     CHECK(rank.first_of(rank.x) == 3);
   };
+  const ScopedEnvironment ordered("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
   expect_ending(run_on_ranks(2, body, 2), 0);
 }
 
+TEST_CASE("nccl: a group of every rank serves as `all` too" * skip_without_mpirun()) {
+  const ScopedEnvironment fault("TEMPER_SIM_NCCL", "failing");
+  const ProgramResult job = run_on_ranks(2, [] {
+    Backend gpu = open_portable_gpu();
+    const Mesh mesh = connect_mesh({.replicas = 2}, gpu);
+    Arena arena(*gpu.runtime, Arena::kUnlimited, true);
+    const Buffer x = arena.allocate("x", Category::communication, DType::f32, {1, 8});
+    mesh.replicas.all_reduce(x, Stream::compute);
+    mesh.all.all_reduce(x, Stream::compute);
+    gpu.runtime->synchronize();
+  });
+  expect_ending(job, 1, {"collective 2 of the group \"replicas\""});
+}
+
+TEST_CASE("nccl: a tensor group beside shards has its launches ordered, or a warning" * skip_without_mpirun()) {
+  const ScopedEnvironment fault("TEMPER_SIM_NCCL", "old");
+  const TinyRun tiny;
+  const Words job{"./train-sim",
+                  tiny.config(),
+                  "output_dir=" + (tiny.dir() / "run").string(),
+                  "device=cuda",
+                  "parallel.tensor=2",
+                  "max_steps=1",
+                  "max_seq_len=30",
+                  "cuda.attention=portable"};
+  expect_ending(run_program(mpirun(4) + job), 0, {"can deadlock in NCCL 2.25"});  // the stand-in checks the order
+}
+
 TEST_CASE("nccl: the stand-in refuses what the manual forbids" * skip_without_mpirun()) {
+  const auto sum_on_both_streams = [](bool one_communicator) {
+    const GpuRank rank;
+    rank.mesh.shards.all_reduce(rank.x, Stream::communication);
+    (one_communicator ? rank.mesh.shards : rank.mesh.all).all_reduce(rank.y, Stream::compute);
+  };
+  SUBCASE("one communicator on two streams at once") {
+    expect_ending(run_on_ranks(2, [&] { sum_on_both_streams(true); }), sim::kFailureStatus, {"with no wait between"});
+  }
+  SUBCASE("two communicators at once") {
+    expect_ending(run_on_ranks(2, [&] { sum_on_both_streams(false); }), sim::kFailureStatus, {"ORDER_IMPLICIT"});
+  }
   SUBCASE("communicators used in different orders") {
+    const ScopedEnvironment ordered("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
     const ProgramResult job = run_on_ranks(2, [] {
       const GpuRank rank;
       for (const int turn : {0, 1}) {
@@ -163,6 +214,20 @@ TEST_CASE("nccl: the stand-in refuses what the manual forbids" * skip_without_mp
   }
 }
 
+TEST_CASE("nccl: an abort that never returns is left behind" * skip_without_mpirun()) {
+  const ScopedEnvironment fault("TEMPER_SIM_NCCL", "stuck_abort");
+  const ProgramResult job = run_on_ranks(2, [] {
+    Backend gpu = open_portable_gpu();
+    const std::unique_ptr<Nccl> nccl = open_nccl(gpu);
+    Transport& alone = nccl->connect(nccl->new_id(), 0, 1, "alone");
+    nccl->abort();
+    CHECK(nccl->progress().error.empty());  // the stand-in refuses any use of what was freed
+    CHECK_THROWS_WITH(alone.all_reduce({nullptr, DType::f32, {1, 1}}, Stream::compute),
+                      "nccl:all_reduce: NCCL was aborted");
+  });
+  expect_ending(job, 0, {"aborted an NCCL communicator"});
+}
+
 TEST_CASE("nccl: a failure ends every rank, whatever the GPUs are waiting for" * skip_without_mpirun()) {
   const auto three_sums = [] {
     const GpuRank rank;
@@ -174,6 +239,12 @@ TEST_CASE("nccl: a failure ends every rank, whatever the GPUs are waiting for" *
     expect_ending(run_on_ranks(2, three_sums, 2), 1,
                   {"every rank has been waiting", "ranks 0-1 were waiting for nccl:all_reduce of 32 B",
                    "collective 2 of the group \"all\"", "aborted an NCCL communicator"});
+  }
+  SUBCASE("a host that is stuck inside NCCL") {
+    const ScopedEnvironment fault("TEMPER_SIM_NCCL", "stuck_call");
+    const ProgramResult job = run_on_ranks(2, three_sums, 2);
+    expect_ending(job, 1, {"every rank has been waiting"});
+    CHECK(job.err.find("ncclCommAbort frees") == std::string::npos);
   }
   SUBCASE("an error in the background") {
     const ScopedEnvironment fault("TEMPER_SIM_NCCL", "failing");

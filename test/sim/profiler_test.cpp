@@ -2,6 +2,7 @@
 
 #include "kernels/cuda/cupti_api.hpp"
 #include "test/support/profile.hpp"
+#include "test/support/ranks.hpp"
 
 namespace temper::testing {
 namespace {
@@ -84,6 +85,18 @@ TEST_CASE("profiler: each kernel is tied to its op, and tracing changes no bit" 
     check_contains(read_file(folder / "rank0_key_averages.txt"), {"Self CUDA time total"});
     check_contains(read_file(folder / "rank0_stacks.txt"), {"step;backward;layer 1;mlp;swiglu_backward "});
   }
+}
+
+TEST_CASE("profiler: two ranks leave CUPTI attached, and their traces are read together" *
+          skip_unless(kHasCupti && !skip_without_mpirun().data, "CUPTI's headers or mpirun are missing")) {
+  const TinyRun tiny;
+  const Words job{"./train-sim", tiny.config(), "output_dir=" + (tiny.dir() / "run").string(), "max_seq_len=30",
+                  "cuda.attention=portable"};
+  const ProgramResult run = run_program(mpirun(2) + job + Words{"device=cuda", "batch_size=1", "max_steps=2"} +
+                                        profiler_schedule(0, 1, 1, 1));
+  REQUIRE_MESSAGE(run.status == 0, run.err);
+  check_contains(run_program({"./train-sim", "trace", "summary", tiny.dir() / "run/profiling_outputs/iteration-2"}).out,
+                 {"rank 1 of 2", "nccl:reduce_scatter", "behind the others' median"});
 }
 
 TEST_CASE("profiler: without CUPTI the run warns once, and its traces have the host's rows" * skip_without_cupti()) {

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdio>
 #include <deque>
+#include <map>
 #include <vector>
 
 #include "temper/core/text.hpp"
@@ -23,6 +24,8 @@ struct CUstream_st {  // NOLINT(readability-identifier-naming)
   std::deque<Item> items;
   int64_t last_ticket = 0;
   std::atomic<int64_t> finished_ticket = 0;
+  std::map<cudaStream_t, int64_t> awaited_by;  // the highest ticket, for each stream that has waited for this one
+  int64_t awaited_by_host = 0;
   bool destroyed = false;
 };
 
@@ -76,6 +79,10 @@ void run_up_to(Mark mark) {
 
 void push(cudaStream_t handle, Mark awaited, std::function<void()> work) {
   CUstream_st& stream = stream_of(handle);
+  if (awaited.stream != nullptr) {
+    int64_t& highest = awaited.stream->awaited_by[&stream];
+    highest = std::max(highest, awaited.ticket);
+  }
   stream.last_ticket = ++streams().tickets;
   stream.items.push_back({stream.last_ticket, awaited, std::move(work)});
   if (stream.items.size() > kQueueLength) run_up_to({&stream, stream.items[kQueueLength / 2].ticket});
@@ -102,19 +109,28 @@ void enqueue(cudaStream_t stream, std::function<void()> work) {
 
 void wait_for(Mark mark) {
   ++streams().counts.host_waits;
+  if (mark.stream != nullptr) mark.stream->awaited_by_host = std::max(mark.stream->awaited_by_host, mark.ticket);
   run_up_to(mark);
 }
 
 void wait_for_all_streams() {
   ++streams().counts.host_waits;
   std::vector<Mark> ends;
-  for (CUstream_st& stream : streams().all) ends.push_back({&stream, stream.last_ticket});
+  for (CUstream_st& stream : streams().all) {
+    ends.push_back({&stream, stream.last_ticket});
+    stream.awaited_by_host = stream.last_ticket;
+  }
   // What was queued last runs first, so that the order of the host's calls orders nothing.
   std::sort(ends.begin(), ends.end(), [](Mark a, Mark b) { return a.ticket > b.ticket; });
   for (const Mark end : ends) run_up_to(end);
 }
 
 void run_for_peer(Mark mark) { streams().working ? advance(mark) : run_up_to(mark); }
+
+bool follows(cudaStream_t stream, Mark mark) {
+  if (mark.stream == nullptr || mark.stream == &stream_of(stream)) return true;
+  return std::max(mark.stream->awaited_by[&stream_of(stream)], mark.stream->awaited_by_host) >= mark.ticket;
+}
 
 bool has_finished(Mark mark) { return mark.stream == nullptr || mark.stream->finished_ticket >= mark.ticket; }
 

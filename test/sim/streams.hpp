@@ -28,6 +28,9 @@ void wait_for_all_streams();
 // For work that another process is waiting for. Queued work may call it, for a mark that is older than itself.
 void run_for_peer(Mark mark);
 
+// Whether what is queued on `stream` next must run after `mark`: that is its own, or it or the host has awaited it.
+bool follows(cudaStream_t stream, Mark mark);
+
 // Runs nothing, and any thread may ask.
 bool has_finished(Mark mark);
 

@@ -58,6 +58,17 @@ TEST_CASE("plan: every shipped recipe fits its 80 GB GPUs, even if all rows are 
   }
 }
 
+TEST_CASE("plan: each of NCCL's communicators has a reserve") {
+  const auto for_nccl = [](const Words& keys, int ranks) {
+    const Plan plan = plan_recipe("llama3_2_1b_lora", "llama3.2-1b", keys, ranks).plan;
+    return gibibytes(plan.reserve_bytes - cuda_traits().reserve_bytes);
+  };
+  CHECK(for_nccl({}, 1) == 0);
+  CHECK(for_nccl({}, 8) == 1);
+  CHECK(for_nccl({"parallel.tensor=2"}, 8) == 3);
+  CHECK(for_nccl({"parallel.tensor=2", "parallel.replicas=2"}, 8) == 4);
+}
+
 TEST_CASE("plan: QLoRA is within torchtune's published peaks") {
   const Words lean{"max_seq_len=2048", "memory.recompute=full", "memory.offload_activations=true"};
   CHECK(gibibytes(plan_recipe("llama2_7b_qlora", "llama2-7b", lean + Words{"batch_size=1"}).plan.arena_bytes) <= 5.2);

@@ -17,7 +17,7 @@ using testing::check_contains;
 using testing::check_input_error;
 using testing::made_gpu_step;
 using testing::MadeTrace;
-using Parts = std::array<double, 6>;
+using Parts = std::array<double, kPartCount>;
 
 Analysis analyzed(const MadeTrace& made) { return analyze_bytes(made.text(), "made.json"); }
 
@@ -208,7 +208,6 @@ TEST_CASE("trace: a loss names a real setting that the run does not have already
       {"optimizer", "adamw", {{"optimizer.state_dtype", "fp32"}}, 1, "optimizer.state_dtype=bf16"},
       {"optimizer", "adamw", {{"optimizer.state_dtype", "int8"}}, 1, ""},
       {"nccl:all_reduce", "", {{"parallel.tensor", "4"}}, 1, "parallel.tensor=2"},
-      {"nccl:all_gather", "", {{"parallel.strategy", "fsdp"}}, 3, "parallel.keep_gathered=always"},
       {"nccl:all_reduce", "", {{"parallel.strategy", "ddp"}, {"global_batch_size", "8"}}, 1, "global_batch_size=16"},
       {"metrics", "", {{"log_every_n_steps", "1"}}, 1, "log_every_n_steps=10"},
       {"data", "", {}, 1, ""}};
@@ -228,6 +227,51 @@ TEST_CASE("trace: a loss names a real setting that the run does not have already
     CHECK(largest_losses(analyzed(t)).at(0).setting == c.wanted);
     if (!c.wanted.empty()) CHECK_NOTHROW(load_config("configs/demo.toml", std::vector{c.wanted}));
   }
+}
+
+TEST_CASE("trace: the remedy for communication follows how often weights are gathered") {
+  const auto remedy = [](int passes, int gathers) {
+    MadeTrace t;
+    t.make_ours(/*cuda=*/false, {{"parallel.strategy", "fsdp"}, {"batch_size", "4"}});
+    t.range("ProfilerStep#1", 0, 100);
+    for (int i = 0; i < passes; ++i) t.range("pass", i, i + 1);
+    for (int i = 0; i < 4 * passes; ++i) t.range("layer", 10 + i, 11 + i);  // two, forward and backward
+    for (int i = 0; i < gathers; ++i) {
+      t.range("gather_weights", 20 + 2 * i, 22 + 2 * i);
+      for (const int buffer : {0, 1}) t.range("mpi:all_gather", 20 + 2 * i + buffer, 21 + 2 * i + buffer);
+    }
+    t.range("mpi:all_reduce", 40, 100);
+    return largest_losses(analyzed(t)).at(0).setting;
+  };
+  CHECK(remedy(1, 5) == "parallel.keep_gathered=always");
+  CHECK(remedy(2, 4) == "parallel.strategy=ddp");
+  CHECK(remedy(1, 4) == "batch_size=8");
+  CHECK(remedy(2, 0) == "gradient_accumulation_steps=2");  // replicas alone
+}
+
+TEST_CASE("trace: evaluation, checkpoints and offloading are not idle time") {
+  MadeTrace gpu = made_gpu_step();
+  gpu.range("ProfilerStep#5", 100, 200);
+  gpu.range("evaluation", 100, 160);  // the step before keeps the GPU until 120
+  gpu.range("pass 0", 101, 110);
+  gpu.kernel("k", gpu.op("matmul", 102, 103), 130, 150);
+  gpu.kernel("Memcpy DtoH", gpu.range("checkpoint", 160, 190), 165, 170, "gpu_memcpy");
+  const Analysis analysis = analyzed(gpu);
+  CHECK(parts_in_us(analysis.steps[1].split) == Parts{0, 0, 0, 0, 0, 10, 40, 30});
+  CHECK(analysis.op("matmul")->work.time == 15'000);
+  CHECK(analysis.calls_of("pass") == 0.5);
+  CHECK(analysis.compute_time == 75'000);
+  check_contains(verdict_lines(analysis)[0], {"evaluation 25.0%, checkpoint 15.0%"});  // also 100 to 110, in step 4
+
+  MadeTrace cpu;
+  cpu.make_ours(/*cuda=*/false, {{"memory.offload_activations", "true"}});
+  cpu.range("ProfilerStep#1", 0, 100);
+  cpu.op("matmul", 0, 10);
+  cpu.range("offload 3", 10, 50);
+  cpu.range("evaluation", 50, 95);
+  cpu.op("matmul", 60, 90);
+  CHECK(parts_in_us(analyzed(cpu).mean) == Parts{10, 0, 40, 0, 0, 5, 45, 0});
+  CHECK(largest_losses(analyzed(cpu)).at(0).setting == "memory.offload_activations=false");
 }
 
 TEST_CASE("trace: memory stays flat on ten times the events") {

@@ -27,6 +27,7 @@ class Nccl {
  public:
   virtual ~Nccl() = default;
 
+  virtual int version() const = 0;  // 22809 for 2.28.9
   virtual GpuUuid gpu() const = 0;
   virtual NcclId new_id() = 0;
 
@@ -37,7 +38,7 @@ class Nccl {
 
   // Another thread may call these two.
   virtual NcclProgress progress() = 0;
-  virtual void abort() noexcept = 0;
+  virtual void abort() noexcept = 0;  // returns within 3 s, whatever NCCL does; later collectives throw
 };
 
 // `backend` must be a GPU's, and outlive it. A missing library is a RunError that says how to get it.

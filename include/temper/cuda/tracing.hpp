@@ -56,7 +56,7 @@ struct GpuProperties {
   int sm_count = 0;
 };
 
-// CUPTI, attached to the process for this object's lifetime. There can be one at a time.
+// A session of CUPTI's. There can be one at a time.
 // The GPU must be idle at take(), stop() and destruction.
 class GpuTracer {
  public:
@@ -76,7 +76,8 @@ class GpuTracer {
 using TraceClock = uint64_t (*)();
 
 // Or a RunError that says why there is none, and what to do.
-std::unique_ptr<GpuTracer> open_gpu_tracer(TraceClock clock);
+// With `detach`, CUPTI leaves the process when the tracer ends. No other thread may be calling CUDA then.
+std::unique_ptr<GpuTracer> open_gpu_tracer(TraceClock clock, bool detach);
 
 // Whether the process was started by a tool that listens to NVTX, as Nsight Systems does.
 bool nvtx_tool_attached();

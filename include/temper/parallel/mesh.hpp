@@ -36,7 +36,7 @@ struct Mesh {
 Mesh dry_mesh(MeshShape shape, int rank);
 
 // The world's ranks, over NCCL on GPUs and MPI on CPUs. `backend` must outlive it.
-// Each group of more than one rank has a communicator of its own, so two groups may be used on different streams.
+// `all` is another group if that has every rank, so use it only where the stream has awaited the others' collectives.
 Mesh connect_mesh(MeshShape shape, Backend& backend);
 
 // One group of every rank, which goes through the library even if there is only one.

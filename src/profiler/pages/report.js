@@ -7,6 +7,8 @@ const PART_COLORS = {
   exposed_communication: "var(--red)",
   data_wait: "var(--amber)",
   idle: "var(--grey)",
+  evaluation: "color-mix(in srgb, var(--teal), var(--amber))",
+  checkpoint: "color-mix(in srgb, var(--violet), var(--red))",
 };
 const OPS_AT_FIRST = 10;
 const MOST_STEPS_SHOWN = 20;

@@ -226,7 +226,9 @@ cublasStatus_t matmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation, c
 
   const LibraryFault fault = as<Handle>(handle).fault;
   if (fault == LibraryFault::failing && p.depth > 64) return CUBLAS_STATUS_EXECUTION_FAILED;
-  const double alpha = *static_cast<const float*>(alpha_at) * (fault == LibraryFault::wrong ? 1.1 : 1.0);
+  const bool bf16_weight_gradient = p.operation.transpose_b && p.d.type == CUDA_R_16BF;  // its b is our a
+  const bool wrong = fault == LibraryFault::wrong || (fault == LibraryFault::wrong_backward && bf16_weight_gradient);
+  const double alpha = *static_cast<const float*>(alpha_at) * (wrong ? 1.1 : 1.0);
   const double beta = *static_cast<const float*>(beta_at);
   sim::enqueue(stream, "simulated_cublaslt_gemm", [=] {
     constexpr size_t kScribbledBytes = 4096;  // all of it would take longer than the product

@@ -13,6 +13,7 @@
 
 #include "kernels/cuda/shared_library.hpp"
 #include "temper/core/text.hpp"
+#include "temper/parallel/world.hpp"
 #include "test/sim/activity.hpp"
 #include "test/sim/report.hpp"
 #include "test/sim/sim.hpp"
@@ -91,7 +92,9 @@ CUpti_ActivityKernel9 kernel_record(const char* name, dim3 grid, dim3 block, siz
           .name = name};
 }
 
-CUptiResult flush_records(uint32_t /*flag*/) {
+CUptiResult flush_records(uint32_t flag) {
+  if (flag != 0 && is_tracing())
+    fail("cuptiActivityFlushAll: a forced flush takes buffers that are still being filled");
   if (cupti().unfinished > 0) fail("cuptiActivityFlushAll does not wait for the GPU, which still has work");
   std::vector<ActivityRecord> records = std::exchange(cupti().records, {});
   while (!records.empty()) {  // the latest buffer first
@@ -144,6 +147,7 @@ CUptiResult enable_kind(CUpti_ActivityKind kind) {
 }
 
 CUptiResult detach() {
+  if (world::size() > 1) fail("cuptiFinalize: NCCL's threads may be calling CUDA");
   if (is_tracing() || !cupti().records.empty() || !cupti().ids.empty()) {
     fail("cuptiFinalize: first disable every kind, flush, and pop every id");
   }

@@ -15,22 +15,25 @@ enum class LibraryFault : uint8_t {
   picky,            // it plans the self-check, but no matmul deeper than 64, and no head size but 128
   failing,          // as picky, but those plans are made and then fail to run
   wrong,            // its results are 10% too large
-  wrong_backward,   // only cuDNN's dk is
+  wrong_backward,   // only cuDNN's dk is, and cuBLASLt's bf16 weight gradients
   imprecise,        // cuBLASLt multiplies fp32 as TF32
   greedy,           // cuDNN wants 1 GiB more workspace, at any head size but 128
-  old,              // cuDNN's backward needs a zeroed workspace, as before 9.18
+  old,              // cuDNN's backward needs a zeroed workspace, as before 9.18; NCCL is 2.25
   wrong_ungrouped,  // cuDNN's dk is 10% too large, but not with grouped queries
   wrong_far,        // its results are, past an example's first 128 tokens
   overreaching,     // it multiplies a whole tile of 128 values, however short the example
   wrong_window,     // its window is one key too long
   stuck,            // NCCL's second collective never ends; with `failing`, it also reports an error
+  stuck_call,       // the host's call for NCCL's second collective never returns
+  stuck_abort,      // nor does ncclCommAbort
 };
 
 inline LibraryFault library_fault(const char* variable) {
   const std::string value = environment(variable).value_or("none");
   uint8_t index = 0;
-  for (const char* name : {"none", "missing", "refusing", "picky", "failing", "wrong", "wrong_backward", "imprecise",
-                           "greedy", "old", "wrong_ungrouped", "wrong_far", "overreaching", "wrong_window", "stuck"}) {
+  for (const char* name :
+       {"none", "missing", "refusing", "picky", "failing", "wrong", "wrong_backward", "imprecise", "greedy", "old",
+        "wrong_ungrouped", "wrong_far", "overreaching", "wrong_window", "stuck", "stuck_call", "stuck_abort"}) {
     if (value == name) return static_cast<LibraryFault>(index);
     ++index;
   }

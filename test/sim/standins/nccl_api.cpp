@@ -34,6 +34,8 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   std::vector<int> members;  // ranks of the world
   temper::mpi::Tag tag{};
   std::deque<Queued> not_begun;
+  temper::sim::Mark latest;  // of its collectives
+  std::atomic<bool> in_call = false;
   std::atomic<bool> closed = false;
   std::atomic<int> async_error = 0;
 };
@@ -147,8 +149,6 @@ void sum_parts(T* to, const std::vector<world::Bytes>& parts, size_t count, Roun
 
 void run_collective(ncclComm& comm, const NcclCall& call, int64_t order) {
   NcclState& state = nccl_state();
-  // One communicator's collectives run in the host's order, even on different streams.
-  while (comm.not_begun.front().order < order) sim::run_for_peer(comm.not_begun.front().mark);
   comm.not_begun.pop_front();
   if (state.fault == LibraryFault::failing && order > 1) comm.async_error = kNcclRemoteError;
   while ((state.fault == LibraryFault::failing || state.fault == LibraryFault::stuck) && order > 1) pause();
@@ -187,6 +187,16 @@ void check_buffers(const ncclComm& comm, const NcclCall& call) {
   }
 }
 
+void check_stream_order(const ncclComm& comm, cudaStream_t stream) {
+  if (!sim::follows(stream, comm.latest))
+    sim::fail("NCCL: one communicator is used on two streams with no wait between");
+  if (environment("NCCL_LAUNCH_ORDER_IMPLICIT") == "1") return;
+  for (const ncclComm& other : nccl_state().comms) {
+    if (other.closed || sim::follows(stream, other.latest)) continue;
+    sim::fail("NCCL: two communicators may run at once, without NCCL_LAUNCH_ORDER_IMPLICIT=1");
+  }
+}
+
 int queue_collective(NcclCall::Kind kind, const void* from, void* to, size_t count, int type, int op, ncclComm* comm,
                      cudaStream_t stream) {
   expect_open(comm);
@@ -197,12 +207,15 @@ int queue_collective(NcclCall::Kind kind, const void* from, void* to, size_t cou
   if (count == 0) return kNcclSuccess;
   NcclCall call{kind, static_cast<const std::byte*>(from), static_cast<std::byte*>(to), count, type};
   check_buffers(*comm, call);
+  check_stream_order(*comm, stream);
   for (const int member : comm->members) call.places.push_back(++nccl_state().shared_with[member]);
   const int64_t order = ++nccl_state().queued;
+  comm->in_call = nccl_state().fault == LibraryFault::stuck_call && order > 1;
+  while (comm->in_call) pause();
   comm->not_begun.push_back({order});
   const char* const kernels[] = {"ncclDevKernel_AllReduce", "ncclDevKernel_AllGather", "ncclDevKernel_ReduceScatter"};
   sim::enqueue(stream, kernels[static_cast<int>(kind)], [=] { run_collective(*comm, call, order); });
-  comm->not_begun.back().mark = sim::mark_of(stream);
+  comm->latest = comm->not_begun.back().mark = sim::mark_of(stream);
   return kNcclSuccess;
 }
 
@@ -245,8 +258,10 @@ int destroy_communicator(ncclComm* comm) {
 
 int abort_communicator(ncclComm* comm) {
   expect_open(comm);
+  if (comm->in_call) sim::fail("ncclCommAbort frees a communicator that another thread is using");
   comm->closed = true;
   fmt::print(stderr, "simulator: rank {} aborted an NCCL communicator\n", world::rank());
+  while (nccl_state().fault == LibraryFault::stuck_abort) pause();
   return kNcclSuccess;
 }
 
@@ -258,6 +273,7 @@ NcclApi open_nccl_api() {
   if (nccl_state().fault == LibraryFault::missing) throw LibraryError("libnccl.so.2 was not found");
   mpi::while_waiting(run_what_peers_have_begun);
   return {.description = "NCCL stand-in",
+          .version = nccl_state().fault == LibraryFault::old ? 22501 : 22809,
           .error_string = [](int result) { return result == kNcclRemoteError ? "network error" : "invalid argument"; },
           .last_error = [](ncclComm* /*comm*/) { return ""; },
           .get_unique_id = make_unique_id,
