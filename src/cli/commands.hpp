@@ -19,10 +19,14 @@ extern const Command kTrainCommand;
 extern const Command kConfigCommand;
 extern const Command kTokenizeCommand;
 extern const Command kPlanCommand;
+extern const Command kEvalCommand;
+extern const Command kGenerateCommand;
+extern const Command kExportCommand;
 extern const Command kTraceCommand;
 extern const Command kDoctorCommand;
 
-inline constexpr std::array kCommands{&kTrainCommand, &kConfigCommand, &kTokenizeCommand,
-                                      &kPlanCommand,  &kTraceCommand,  &kDoctorCommand};
+inline constexpr std::array kCommands{&kTrainCommand,  &kConfigCommand, &kTokenizeCommand,
+                                      &kPlanCommand,   &kEvalCommand,   &kGenerateCommand,
+                                      &kExportCommand, &kTraceCommand,  &kDoctorCommand};
 
 }  // namespace temper::cli

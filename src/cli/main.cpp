@@ -135,11 +135,11 @@ int run_as_rank(const std::vector<std::string>& words) {
   return status;
 }
 
-// Training and `doctor` do. Anything else is for the first process alone.
+// Training, `eval` and `doctor` do. Anything else is for the first process alone.
 bool uses_every_rank(const std::vector<std::string>& words) {
   if (words.empty() || std::ranges::any_of(words, asks_for_help)) return false;
   if (words.front() == "help" || words.front() == "--version" || words.front() == "--complete") return false;
-  return words.front() == kDoctorCommand.name ||
+  return words.front() == kDoctorCommand.name || words.front() == kEvalCommand.name ||
          std::ranges::none_of(kCommands, [&](const Command* command) { return command->name == words.front(); });
 }
 

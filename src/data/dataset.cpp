@@ -43,17 +43,6 @@ class SyntheticDataset : public Dataset {
   uint64_t vocabulary_;
 };
 
-std::vector<ColumnAlias> read_aliases(std::span<const std::string> items) {
-  std::vector<ColumnAlias> aliases;
-  for (const std::string_view item : items) {
-    const size_t sign = item.find('=');
-    require(sign != std::string_view::npos, "dataset.columns has the unchecked item {}", quote(item));
-    aliases.push_back(
-        {lowercase(without_blanks(item.substr(0, sign))), std::string(without_blanks(item.substr(sign + 1)))});
-  }
-  return aliases;
-}
-
 // Reads files a batch of rows at a time. While the threads encode one batch, one of them first reads the next and
 // another stores the last. Results, errors included, are taken in file order, so nothing depends on the threads.
 class DatasetLoader {

@@ -4,6 +4,7 @@
 
 #include "src/data/chat_formats.hpp"
 #include "temper/core/text.hpp"
+#include "temper/data/prompt.hpp"
 
 namespace temper {
 namespace {
@@ -173,27 +174,11 @@ class AlpacaFormat : public RowFormat {
 
   EncodedRow encode(const Row& row) const override {
     const std::string instruction = row.text("instruction");
-    const std::string prompt = make_prompt(instruction, row.text_or_empty("input"));
+    const std::string prompt = alpaca_prompt(instruction, row.text_or_empty("input"));
     return encoder_.encode(row, prompt + row.text("output"), train_on_input_ ? 0 : prompt.size());
   }
 
  private:
-  // The wording is Stanford Alpaca's (Taori et al., 2023; Apache-2.0), with the final newline that torchtune adds.
-  static std::string make_prompt(std::string_view instruction, std::string_view input) {
-    if (input.empty()) {
-      return fmt::format(
-          "Below is an instruction that describes a task. Write a response that appropriately completes the "
-          "request.\n\n"
-          "### Instruction:\n{}\n\n### Response:\n",
-          instruction);
-    }
-    return fmt::format(
-        "Below is an instruction that describes a task, paired with an input that provides further context. "
-        "Write a response that appropriately completes the request.\n\n"
-        "### Instruction:\n{}\n\n### Input:\n{}\n\n### Response:\n",
-        instruction, input);
-  }
-
   TextEncoder encoder_;
   bool train_on_input_;
 };
@@ -245,6 +230,17 @@ std::unique_ptr<RowFormat> make_row_format(DatasetFormat format, const DatasetOp
 
 std::span<const std::string_view> format_fields(DatasetFormat format) { return format_entry(format).fields; }
 std::string_view format_name(DatasetFormat format) { return format_entry(format).name; }
+
+std::vector<ColumnAlias> read_aliases(std::span<const std::string> items) {
+  std::vector<ColumnAlias> aliases;
+  for (const std::string_view item : items) {
+    const size_t sign = item.find('=');
+    require(sign != std::string_view::npos, "dataset.columns has the unchecked item {}", quote(item));
+    aliases.push_back(
+        {lowercase(without_blanks(item.substr(0, sign))), std::string(without_blanks(item.substr(sign + 1)))});
+  }
+  return aliases;
+}
 
 DatasetFormat detect_format(const Row& row, std::span<const ColumnAlias> aliases) {
   for (const bool needs_alias : {true, false}) {

@@ -31,6 +31,9 @@ std::unique_ptr<RowFormat> make_row_format(DatasetFormat format, const DatasetOp
 std::span<const std::string_view> format_fields(DatasetFormat format);
 std::string_view format_name(DatasetFormat format);
 
+// From dataset.columns.
+std::vector<ColumnAlias> read_aliases(std::span<const std::string> items);
+
 // The one format that the row's fields fit. Among several, one that has a field with an alias comes first.
 DatasetFormat detect_format(const Row& row, std::span<const ColumnAlias> aliases);
 

@@ -68,7 +68,7 @@ double Engine::loss_sum(const PackedPass& pass) {
   const ConstTensor own = model_.token_losses(sent, room);
   std::vector<float> losses(own.cols());
   if (!losses.empty()) ops_.runtime().download(losses.data(), own.data(), own.bytes());
-  arena_.restore_peak(last_step);
+  if (!model_.spec().frozen) arena_.restore_peak(last_step);
   return std::accumulate(losses.begin(), losses.end(), 0.0);
 }
 

@@ -1,7 +1,9 @@
+#include "temper/core/json.hpp"
 #include "temper/cuda/backend.hpp"
 #include "test/support/memory_modes.hpp"
 #include "test/support/meshes.hpp"
 #include "test/support/ranks.hpp"
+#include "test/support/tiny_tokenizer.hpp"
 
 namespace temper::testing {
 namespace {
@@ -85,6 +87,35 @@ TEST_CASE("training: a run resumes to the bit") {
   const RunResult unbroken = tiny.train(job, "./train-sim");
   const Words from{"checkpoint.resume=" + (unbroken.folder / "checkpoints/step-1").string()};
   CHECK(tiny.train(job + from, "./train-sim").weights() == unbroken.weights());
+}
+
+TEST_CASE("serving: the simulator evaluates and generates as the CPU does") {
+  TinyRun tiny;
+  const LlamaConfig model{.layers = 2,
+                          .hidden = 32,
+                          .intermediate = 64,
+                          .heads = {2, 1, 16},
+                          .vocabulary = 357,
+                          .max_positions = 128,
+                          .family = Family::qwen3,
+                          .qkv_bias = true,
+                          .output_bias = true,
+                          .head_norms = true,
+                          .windows = {5, 0}};
+  const RunResult run = tiny.train({write_random_model(tiny, "talker", model), "method=qlora", "max_seq_len=30"});
+  TinyTokenizer{.config = R"({"eos_token": "</s>", "tokenizer_class": "TokenizersBackend"})"}.write(tiny.dir() /
+                                                                                                    "talker");
+  const auto answer = [&](const std::string& command, bool gpu, const Words& options) {
+    const ProgramResult result = run_program(Words{gpu ? "./train-sim" : "./train", command, run.folder / "config.toml",
+                                                   gpu ? "device=cuda" : "device=cpu", "dtype=fp32"} +
+                                             options);
+    REQUIRE_MESSAGE(result.status == 0, result.err);
+    return parse_json(result.out, command);
+  };
+  CHECK(answer("eval", true, {})["loss"].get<double>() ==
+        doctest::Approx(answer("eval", false, {})["loss"].get<double>()).epsilon(1e-5));
+  const Words ask{"--prompt", "Hello", "--max-tokens", "5", "--json"};
+  CHECK(answer("generate", true, ask) == answer("generate", false, ask));
 }
 
 TEST_CASE("training: two simulated GPUs give one CPU's result on every mesh" * skip_without_mpirun()) {

@@ -1,0 +1,140 @@
+// eval, generate and export.
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <charconv>
+#include <cmath>
+#include <cstdio>
+
+#include "src/cli/commands.hpp"
+#include "temper/core/json.hpp"
+#include "temper/core/log.hpp"
+#include "temper/core/text.hpp"
+#include "temper/parallel/world.hpp"
+#include "temper/train/generation.hpp"
+#include "temper/train/serving.hpp"
+
+namespace temper::cli {
+namespace {
+
+int run_eval(Arguments& arguments) {
+  const Evaluation result = evaluate_job(arguments.config(), arguments.config_file().stem());
+  if (!std::isfinite(result.loss))
+    throw RunError("the loss is {}: the weights are damaged or have diverged", result.loss);
+  if (world::rank() > 0) return 0;
+  fmt::print("{{\"loss\": {}, \"perplexity\": {}, \"tokens\": {}}}\n", result.loss, dump_json(std::exp(result.loss)),
+             result.tokens);
+  return 0;
+}
+
+template <class Number, class Allows>
+void take_number(Arguments& arguments, std::string_view option, Number& value, std::string_view wanted, Allows allows) {
+  const std::optional<std::string> text = arguments.take_option(option);
+  if (!text) return;
+  const auto [end, error] = std::from_chars(text->data(), text->data() + text->size(), value);
+  if (error == std::errc() && end == text->data() + text->size() && allows(value)) return;
+  throw InputError("{} is {}, but must be {}", option, quote(*text), wanted);
+}
+
+std::optional<PromptStyle> take_prompt_style(Arguments& arguments) {
+  const std::optional<std::string> format = arguments.take_option("--format");
+  if (!format) return std::nullopt;
+  if (*format == "chat") return PromptStyle::chat;
+  if (*format == "alpaca") return PromptStyle::alpaca;
+  if (*format == "text") return PromptStyle::text;
+  throw InputError("--format is {}, but must be chat, alpaca or text", quote(*format));
+}
+
+ReplyRequest take_reply_request(Arguments& arguments) {
+  const std::optional<std::string> prompt = arguments.take_option("--prompt");
+  if (!prompt) throw InputError("generate needs --prompt TEXT; see --help");
+  ReplyRequest request{*prompt, arguments.take_option("--system"), take_prompt_style(arguments)};
+  Sampling& sampling = request.sampling;
+  const auto positive = [](int64_t n) { return n > 0; };
+  take_number(arguments, "--max-tokens", request.max_tokens, "a whole number from 1", positive);
+  take_number(arguments, "--top-k", sampling.top_k, "a whole number from 1", positive);
+  take_number(arguments, "--top-p", sampling.top_p, "above 0 and at most 1", [](double p) { return p > 0 && p <= 1; });
+  take_number(arguments, "--temperature", sampling.temperature, "a number from 0",
+              [](double t) { return t >= 0 && std::isfinite(t); });
+  if (sampling.temperature == 0 && (sampling.top_k > 0 || sampling.top_p < 1)) {
+    log::warn("--top-k and --top-p have no effect without a --temperature above 0");
+  }
+  return request;
+}
+
+int run_generate(Arguments& arguments) {
+  const ReplyRequest request = take_reply_request(arguments);
+  const bool as_json = arguments.take_flag("--json");
+  const bool to_terminal = isatty(STDOUT_FILENO) != 0;
+  const auto stream = [&](std::string_view piece) {
+    if (as_json) return;
+    fmt::print("{}", to_terminal ? printable(piece) : std::string(piece));
+    if (std::fflush(stdout) != 0) throw RunError("cannot write to standard output");
+  };
+  const Reply reply = generate_job(arguments.config(), arguments.config_file().stem(), request, stream);
+  stream("\n");
+  if (as_json) {
+    fmt::print("{{\"text\": {}, \"ended\": {}, \"prompt_ids\": {}, \"ids\": {}}}\n", dump_json(reply.text), reply.ended,
+               reply.prompt_ids, reply.ids);
+  }
+  if (!reply.ended) {
+    log::info("the reply was cut at {} tokens, by {}", reply.ids.size(),
+              std::ssize(reply.ids) == request.max_tokens ? "--max-tokens" : "the model's longest context");
+  }
+  return 0;
+}
+
+int run_export(Arguments& arguments) {
+  const std::string out = arguments.take_option("--out").value_or("");
+  if (out.empty()) throw InputError("export needs --out DIR; see --help");
+  if (const auto check = export_job(arguments.config(), arguments.config_file().stem(), expand_home(out))) {
+    fmt::print("{{\"loss\": {}, \"unmerged_loss\": {}, \"tokens\": {}}}\n", dump_json(check->merged.loss),
+               dump_json(check->unmerged.loss), check->merged.tokens);
+  }
+  return 0;
+}
+
+}  // namespace
+
+const Command kEvalCommand{"eval", "eval CONFIG [key=value ...]", "print the loss on the whole data set",
+                           R"(Uses the run's final/ if there is one, else the model as configured.
+
+Examples:
+  ./train eval configs/demo.toml
+  ./train eval configs/demo.toml dataset.path=test.jsonl
+  mpirun -np 8 ./train eval out/config.toml
+)",
+                           run_eval};
+
+const Command kGenerateCommand{"generate", "generate CONFIG --prompt TEXT", "print the model's reply",
+                               R"(Uses the run's final/ if there is one, else the model as configured.
+
+Options:
+  --prompt TEXT      the user's message, or the text to continue
+  --system TEXT      a system message, for a chat template
+  --format FORMAT    chat, alpaca or text (default: as in training)
+  --max-tokens N     the longest reply (default 256)
+  --temperature T    above 0, samples from the config's seed (default 0: greedy)
+  --top-k K          samples among the K likeliest tokens
+  --top-p P          samples among the likeliest tokens that make up P
+  --json             prints the text and the token ids as one object
+
+Examples:
+  ./train generate configs/demo.toml --prompt "What is the capital of Peru?"
+  ./train generate out/config.toml seed=3 --prompt "Write a haiku." --temperature 0.8 --top-p 0.9
+)",
+                               run_generate};
+
+const Command kExportCommand{"export", "export CONFIG --out DIR", "merge the adapter into one Hugging Face model",
+                             R"(Uses the run's final/ if there is one, else the model as configured.
+
+Options:
+  --out DIR    a new or empty folder
+
+Examples:
+  ./train export configs/demo.toml --out merged
+  ./train export out/config.toml dtype=bf16 --out merged
+)",
+                             run_export};
+
+}  // namespace temper::cli

@@ -1,0 +1,187 @@
+#include "src/train/merged_weights.hpp"
+
+#include <fmt/ranges.h>
+
+#include <cstring>
+
+#include "src/train/tensor_reader.hpp"
+#include "temper/core/log.hpp"
+#include "temper/core/text.hpp"
+#include "temper/cpu/backend.hpp"
+#include "temper/formats/hf_model.hpp"
+#include "temper/train/model_choice.hpp"
+
+namespace temper {
+namespace {
+
+// The tensors of the model and its adapter, unquantized, on a device that holds nothing.
+class Blueprint {
+ public:
+  explicit Blueprint(const ModelSpec& spec) : model_(ops_, dense(spec), Mesh(), {}, {}) {
+    for (const Holding& holding : store().holdings()) by_name_.emplace(holding.part->name, holding);
+  }
+
+  const ParameterStore& store() const { return model_.store(); }
+  const Holding* find(const std::string& name) const {
+    const auto found = by_name_.find(name);
+    return found != by_name_.end() ? &found->second : nullptr;
+  }
+
+ private:
+  static ModelSpec dense(ModelSpec spec) {
+    spec.nf4.reset();
+    return spec;
+  }
+
+  Backend dry_ = open_dry_backend({});
+  Arena arena_{*dry_.runtime, Arena::kUnlimited, false};
+  Ops ops_{dry_, arena_};
+  Llama model_;
+  std::map<std::string, Holding> by_name_;
+};
+
+// Whatever a file has beyond the blueprint would be lost without a word.
+void require_only_known(const StoredTensors& stored, const Blueprint& blueprint) {
+  for (const auto& entry : stored.by_name) {
+    if (blueprint.find(entry.first) != nullptr || entry.first.ends_with("rotary_emb.inv_freq")) continue;
+    throw InputError("{}: tensor {} is not part of the model that config.json describes", stored.origin,
+                     quote(entry.first));
+  }
+}
+
+class Merger {
+ public:
+  Merger(const ServedModel& model, const ModelSpec& spec, const Blueprint& blueprint, const StoredWeights* stored)
+      : spec_(spec),
+        blueprint_(blueprint),
+        stored_(stored),
+        adapter_(model.adapter ? &model.adapter->tensors : nullptr),
+        cpu_(open_cpu_backend(thread_count(model.config))),
+        base_reader_(ops_, blueprint.store(), stored != nullptr ? &stored->floats : nullptr, model.config.seed),
+        adapter_reader_(ops_, blueprint.store(), adapter_, 0) {}
+
+  // As a TensorSource.
+  void fill(const TensorSpec& tensor, int64_t first_byte, std::span<std::byte> out) {
+    const Holding& holding = *blueprint_.find(tensor.name);
+    const int64_t first = first_byte / size_of(tensor.dtype);
+    const Tensor to(out.data(), tensor.dtype, {1, std::ssize(out) / size_of(tensor.dtype)});
+    if (!tensor.name.ends_with("_proj.weight")) return read_base(to, holding, first);
+    if (first == 0) {
+      merged_ = {};
+      merged_ = merge(holding);
+    }
+    ops_.convert(to, merged_.flat().slice_cols(first, to.cols()));
+  }
+
+ private:
+  Buffer allocate(DType dtype, Shape shape) { return temporary(ops_, "merging", dtype, shape); }
+  static Shape shape_of(const Holding& holding) {
+    return {holding.part->region.rows.whole, holding.part->region.cols.whole};
+  }
+
+  void read_base(Tensor to, const Holding& holding, int64_t first) {
+    if (stored_ != nullptr) stored_->floats.expect(holding.part->name, file_shape(holding));
+    base_reader_.read(to, holding.part->name, holding.spec->kind, holding.share.clipped(first, first + to.cols()));
+  }
+
+  Buffer read_adapter_matrix(const Holding& holding) {
+    adapter_->expect(holding.part->name, file_shape(holding));
+    Buffer matrix = allocate(DType::f32, shape_of(holding));
+    adapter_reader_.read(matrix.flat(), holding.part->name, holding.spec->kind, holding.share);
+    return matrix;
+  }
+
+  // W + scale · B · A in fp32, where W has the very values that training multiplied by.
+  Buffer merge(const Holding& holding) {
+    const std::string& name = holding.part->name;
+    Buffer sum = allocate(DType::f32, shape_of(holding));
+    const Buffer weight = allocate(spec_.dtype, sum.shape());
+    if (stored_ != nullptr && stored_->quantized.contains(name)) {
+      dequantize(weight, holding);
+    } else {
+      read_base(weight.flat(), holding, 0);
+      if (spec_.nf4 && !spec_.nf4->left_dense.contains(name)) pass_through_nf4(weight);
+    }
+    ops_.convert(sum, weight);
+    const std::string module = name.substr(0, name.rfind('.'));
+    if (const Holding* a = blueprint_.find(adapter_tensor_name(module, LoraMatrix::a))) {
+      ops_.matmul(sum, read_adapter_matrix(*blueprint_.find(adapter_tensor_name(module, LoraMatrix::b))),
+                  read_adapter_matrix(*a), {.accumulate = true, .scale = static_cast<float>(spec_.lora->scale())});
+    }
+    return sum;
+  }
+
+  void pass_through_nf4(Tensor weight) {
+    const Buffer codes = allocate(DType::u8, {1, ceil_div(weight.elements(), 2)});
+    const Buffer absmax = allocate(DType::f32, {1, ceil_div(weight.elements(), kNf4Block)});
+    ops_.nf4_quantize(codes, absmax, weight);
+    if (!spec_.nf4->nested) return ops_.nf4_dequantize(weight, {codes, absmax});
+    const Buffer scales = allocate(DType::u8, absmax.shape());
+    const Buffer nested = allocate(DType::f32, {1, ceil_div(absmax.cols(), kNf4NestedBlock) + 1});
+    ops_.nf4_nest_scales(scales, nested, absmax);
+    ops_.nf4_dequantize(weight, {codes, scales, nested});
+  }
+
+  void dequantize(Tensor weight, const Holding& holding) {
+    const StoredNf4& from = stored_->quantized.at(holding.part->name);
+    if (from.shape != file_shape(holding)) {
+      throw InputError("{}: tensor {} has the shape {}, but config.json implies {}", stored_->floats.origin,
+                       quote(holding.part->name), from.shape, file_shape(holding));
+    }
+    const auto read = [&](const StoredTensor& tensor, DType dtype, int64_t spare) {
+      Buffer array = allocate(dtype, {1, tensor.bytes / size_of(dtype) + spare});
+      tensor.read(0, std::span(array.data(), tensor.bytes));
+      return array;
+    };
+    const Buffer codes = read(from.codes, DType::u8, 0);
+    const Buffer scales = read(from.scales, from.nested ? DType::u8 : DType::f32, 0);
+    const Buffer nested = from.nested ? read(*from.nested, DType::f32, 1) : Buffer();
+    if (nested) nested.as<float>()[nested.cols() - 1] = from.offset;
+    ops_.nf4_dequantize(weight, {codes, scales, nested});
+  }
+
+  const ModelSpec& spec_;
+  const Blueprint& blueprint_;
+  const StoredWeights* stored_;  // none for a preset
+  const StoredTensors* adapter_;
+  Backend cpu_;
+  Arena arena_{*cpu_.runtime, Arena::kUnlimited, /*isolate=*/true};
+  Ops ops_{cpu_, arena_};
+  TensorReader base_reader_;
+  TensorReader adapter_reader_;
+  Buffer merged_;  // the projection that is being written
+};
+
+}  // namespace
+
+void write_merged_model(const fs::path& folder, const ServedModel& model, DType dtype,
+                        const std::vector<int32_t>& eos_ids) {
+  ModelSpec spec = model.spec(dtype);
+  std::optional<StoredWeights> stored;
+  std::optional<fs::path> original_config;
+  if (model.base.files) {
+    bool changed = false;
+    stored = open_base_weights(*model.base.files, spec, changed);
+    original_config = model.base.files->get("config.json");
+    const std::array table{spec.llama.vocabulary, spec.llama.hidden};
+    const DType as_stored = stored->floats.expect(kEmbeddingTensor, table).float_dtype();
+    const bool is_copy = !spec.lora && !spec.nf4 && model.config.dtype == DTypeChoice::automatic;
+    if (is_copy && as_stored != DType::f16) spec.dtype = as_stored;
+  }
+  const Blueprint blueprint(spec);
+  if (stored) require_only_known(stored->floats, blueprint);
+  if (model.adapter) require_only_known(model.adapter->tensors, blueprint);
+
+  Merger merger(model, spec, blueprint, stored ? &*stored : nullptr);
+  const std::vector<TensorSpec> tensors = tensors_to_save(blueprint.store(), WeightSet::base);
+  const log::ProgressBar bar("merge");
+  size_t begun = 0;
+  write_model_weights(folder, tensors, [&](const TensorSpec& tensor, int64_t first_byte, std::span<std::byte> out) {
+    if (first_byte == 0) bar.update(static_cast<double>(begun++) / static_cast<double>(tensors.size()), tensor.name);
+    merger.fill(tensor, first_byte, out);
+  });
+  spec.llama.eos_ids = eos_ids;
+  write_llama_config(folder, spec.llama, spec.dtype, original_config);
+}
+
+}  // namespace temper

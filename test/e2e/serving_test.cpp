@@ -1,0 +1,294 @@
+#include "temper/train/serving.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "temper/core/json.hpp"
+#include "temper/cpu/backend.hpp"
+#include "temper/train/generation.hpp"
+#include "temper/train/model_choice.hpp"
+#include "test/support/random_model.hpp"
+#include "test/support/ranks.hpp"
+#include "test/support/tiny_tokenizer.hpp"
+
+namespace temper::testing {
+namespace {
+
+ProgramResult serve(const std::string& command, const TinyRun& tiny, const Words& words, const Words& launcher = {}) {
+  return run_program(launcher + Words{fs::absolute("train"), command, tiny.config()} + words);
+}
+
+Json served(const std::string& command, const TinyRun& tiny, const Words& words, const Words& launcher = {}) {
+  const ProgramResult result = serve(command, tiny, words, launcher);
+  REQUIRE_MESSAGE(result.status == 0, result.err);
+  return parse_json(result.out, command);
+}
+
+double eval_loss(const TinyRun& tiny, const Words& words, const Words& launcher = {}) {
+  return served("eval", tiny, words, launcher).at("loss");
+}
+
+void check_refused(const ProgramResult& result, std::initializer_list<std::string_view> parts) {
+  CHECK(result.status == 2);
+  check_contains(result.err, parts);
+}
+
+doctest::Approx close_to(double value) { return doctest::Approx(value).epsilon(1e-6); }
+Words output_of(const RunResult& run) { return {"output_dir=" + run.folder.string()}; }
+
+// With a window, biases and head norms, and a token for each byte. Returns its model.path override.
+std::string write_talking_model(const TinyRun& tiny) {
+  std::string path = write_random_model(tiny, "talker",
+                                        {.layers = 2,
+                                         .hidden = 32,
+                                         .intermediate = 64,
+                                         .heads = {4, 2, 8},
+                                         .vocabulary = 357,
+                                         .max_positions = 256,
+                                         .family = Family::qwen3,
+                                         .qkv_bias = true,
+                                         .output_bias = true,
+                                         .head_norms = true,
+                                         .windows = {5, 0}});
+  TinyTokenizer{.config = R"({"eos_token": "</s>", "tokenizer_class": "TokenizersBackend"})"}.write(tiny.dir() /
+                                                                                                    "talker");
+  return path;
+}
+
+// A run in this process, on the CPU.
+struct RunInHand {
+  RunInHand(const TinyRun& tiny, const Words& overrides)
+      : config(load_config(tiny.config(), overrides)),
+        base(open_base_model(config)),
+        data(load_training_data(config, base)),
+        job{config, choose_model(config, base.config, DType::f32, {}), {}, {"cpu", cpu.traits, cpu.memory_bytes}} {}
+
+  Backend cpu = open_cpu_backend(1);
+  Config config;
+  BaseModel base;
+  TrainingData data;
+  PlannedJob job;
+};
+
+std::multiset<int> lengths_of(const Dataset& dataset) {
+  std::multiset<int> lengths;
+  for (int64_t i = 0; i < dataset.size(); ++i) lengths.insert(dataset.length(i));
+  return lengths;
+}
+
+}  // namespace
+
+TEST_CASE("serving: eval gives the loss of one step over every row, with no gradients or optimizer") {
+  TinyRun tiny;
+  const double want = tiny.train({"batch_size=6"}).metric("loss").front();
+  for (const char* cut : {"batch_size=3", "memory.tokens_per_pass=70"}) {
+    const ProgramResult result = serve("eval", tiny, {cut, "method=full"});
+    const Json got = parse_json(result.out, "eval");
+    CHECK(got["loss"].get<double>() == close_to(want));
+    CHECK(got["perplexity"].get<double>() == close_to(std::exp(got["loss"].get<double>())));
+    CHECK(got["tokens"] == 25 + 1 + 47 + 13 + 28 + 6);
+    check_contains(result.err, {"as configured", "parameters"});
+    CHECK(result.err.find("gradients") == std::string::npos);
+    CHECK(result.err.find("optimizer") == std::string::npos);
+  }
+  check_refused(serve("eval", tiny, {"memory.limit=1MiB"}), {"this run needs", "memory.limit"});
+}
+
+TEST_CASE("serving: eval counts each row once on any mesh" * skip_without_mpirun()) {
+  TinyRun tiny(/*tied_embeddings=*/true);
+  const Words job = output_of(tiny.train({"lora.dropout=0.5"})) + Words{"lora.dropout=0.5", "batch_size=1"};
+  const double want = eval_loss(tiny, job + Words{"parallel.tensor=2"});
+  CHECK(eval_loss(tiny, job + Words{"parallel.keep_gathered=never"}, mpirun(3)) == close_to(want));
+  CHECK(eval_loss(tiny, job + Words{"parallel.tensor=2"}, mpirun(4)) == close_to(want));
+}
+
+TEST_CASE("serving: evaluation fits its plan and leaves no trace in training") {
+  const TinyRun tiny;
+  const fs::path short_rows = tiny.dir().write("short.jsonl", "{\"input_ids\": [1, 2, 3]}\n{\"input_ids\": [4, 5]}\n");
+  RunInHand run(tiny, {"dataset.path=" + short_rows.string(), "eval.path=" + (tiny.dir() / "rows.jsonl").string(),
+                       "lora.dropout=0.3", "memory.tokens_per_pass=5"});
+  run.job.model.longest_example = 70;
+  const Plan plan = plan_run(run.job, *run.data.train, run.data.eval.get());
+  CHECK(plan.layout.data.pass_tokens == 5);
+  CHECK(dry_run(run.job, plan.layout).arena_bytes == plan.arena_bytes);
+
+  const auto steps = [&](bool evaluating) {
+    Engine engine(run.cpu, plan.arena_bytes, Mesh(), run.config, run.job.model, plan.layout);
+    for (const WeightSet set : {WeightSet::adapters, WeightSet::base}) {
+      load_weights(engine.ops(), engine.model().store(), set, nullptr, 0);
+    }
+    engine.model().fill_rope_table();
+    for (int step = 0; step < 3; ++step) {
+      engine.step(step, pack_batch(*run.data.train, std::vector<int64_t>{0, 1}, 5, 1), 0.1);
+      if (evaluating) CHECK(evaluate(engine, *run.data.eval).tokens == 120);
+      CHECK(engine.arena().peak().total == plan.peak.total);
+    }
+    std::vector<float> sums;
+    for (const StepSums& step : engine.collect()) sums.insert(sums.end(), {step.loss, step.squared_gradient_norm});
+    return sums;
+  };
+  CHECK(steps(true) == steps(false));
+}
+
+TEST_CASE("serving: evaluation data is held out by the seed, or read from eval.path") {
+  const TinyRun tiny;
+  const auto held = [&](const Words& overrides) {
+    const RunInHand run(tiny, overrides);
+    std::multiset<int> all = lengths_of(*run.data.train);
+    all.merge(lengths_of(*run.data.eval));
+    CHECK(all == std::multiset{2, 9, 19, 37, 41, 70});
+    return lengths_of(*run.data.eval);
+  };
+  CHECK(held({"eval.fraction=0.001"}).size() == 1);
+  CHECK(held({"eval.fraction=0.999"}).size() == 5);
+  CHECK(held({"eval.fraction=0.5"}) == held({"eval.fraction=0.5", "dataset.shuffle=true"}));
+  CHECK(held({"eval.fraction=0.5"}) != held({"eval.fraction=0.5", "seed=1"}));
+  CHECK(RunInHand(tiny, {}).data.eval == nullptr);
+  const std::string one = tiny.dir().write("one.jsonl", "{\"input_ids\": [1, 2]}\n");
+  check_input_error([&] { held({"dataset.path=" + one, "eval.fraction=0.5"}); }, {"eval.fraction", "one example"});
+  const std::string text = tiny.dir().write("text.jsonl", "{\"text\": \"a\"}\n");
+  check_input_error([&] { held({"dataset.format=tokens", "eval.path=" + text}); }, {"eval.path", "input_ids"});
+}
+
+TEST_CASE("serving: only this job's finished run is used without a word") {
+  TinyRun tiny;
+  const RunResult run = tiny.train();
+  const double tuned = eval_loss(tiny, output_of(run));
+  CHECK(tuned < eval_loss(tiny, {}));
+  CHECK(eval_loss(tiny, {"lora.init_from=" + (run.folder / "final").string()}) == tuned);
+  check_contains(serve("eval", tiny, output_of(run) + Words{"seed=4"}).err, {"warning", "its seed is 0, not 4"});
+  check_refused(serve("eval", tiny, output_of(run) + Words{"method=qlora"}), {"another job", "method"});
+
+  const Words elsewhere{"env", "-C", tiny.dir().path()};
+  tiny.train({"output_dir=" + (tiny.dir() / "runs/tiny-9").string()});
+  tiny.train({"output_dir=" + (tiny.dir() / "runs/tiny-10").string()});
+  tiny.train({"output_dir=" + (tiny.dir() / "runs/tiny-11").string(), "method=full"});
+  check_contains(serve("eval", tiny, {}, elsewhere).err, {"runs/tiny-10/final", "runs/tiny-11 is passed over"});
+  tiny.dir().write("runs/tiny-10/final-is-from-an-earlier-run", "");
+  check_contains(serve("eval", tiny, {}, elsewhere).err, {"runs/tiny-9/final", "runs/tiny-10 is passed over"});
+  check_refused(serve("eval", tiny, {"output_dir=runs/tiny-10"}, elsewhere), {"from an earlier one"});
+}
+
+TEST_CASE("serving: an export has the loss of the model that it was merged from") {
+  for (const Words& method : {Words{"lora.targets=[q_proj,down_proj]"}, Words{"method=qlora"}, Words{"method=full"},
+                              Words{"method=qlora", "quantization.double_quant=false"}}) {
+    INFO(method.back());
+    TinyRun tiny(/*tied_embeddings=*/method.size() == 1);
+    const Words job = method + output_of(tiny.train(method));
+    const fs::path out = tiny.dir() / "new/merged";
+    const Json report = served("export", tiny, job + Words{"--out", out.string() + "/"});
+    const double want = eval_loss(tiny, job);
+    CHECK(report["unmerged_loss"] == want);
+    CHECK(report["loss"].get<double>() == close_to(want));
+    CHECK(report["loss"] == eval_loss(tiny, {"model.path=" + out.string()}));
+    CHECK(read_weights(out).contains("lm_head.weight") == (method.size() > 1));
+    check_refused(serve("export", tiny, job + Words{"--out", out}), {"not an empty folder"});
+  }
+}
+
+TEST_CASE("serving: an export that fails leaves nothing, and one that cannot be checked says so") {
+  const TinyRun tiny;
+  const fs::path out = tiny.dir() / "new/merged";
+  const ProgramResult unchecked = serve("export", tiny, {"dataset.path=./gone.jsonl", "--out", tiny.dir() / "copy"});
+  CHECK(unchecked.status == 0);
+  check_contains(unchecked.err, {"cannot be compared", "gone.jsonl"});
+  Weights weights = read_weights(tiny.model());
+  CHECK(read_weights(tiny.dir() / "copy") == weights);
+  weights.erase("model.norm.weight");
+  tiny.write_model(weights);
+  check_refused(serve("export", tiny, {"--out", out}), {"model.norm.weight"});
+  CHECK(fs::is_empty(out.parent_path()));
+}
+
+TEST_CASE("serving: the cache gives the logits of a whole pass") {
+  TinyRun tiny;
+  const Words job{write_talking_model(tiny), "method=qlora"};
+  const Config config = load_config(tiny.config(), job);
+  const ServedModel model(config, FinishedRun{tiny.train(job).folder / "final", config});
+  const std::vector<int32_t> ids{5, 300, 17, 17, 2, 99, 140, 8, 31, 77, 200, 1};
+  LoadedModel loaded(model, {}, std::ssize(ids), [](const PlannedJob& j) { return plan_generation(j, 3); });
+  double loss = 0;
+  for (int64_t past = 0, count = 3; past + count < std::ssize(ids); past += count, count = 1) {
+    const std::vector<float> logits = loaded.engine().next_logits(std::span(ids).subspan(past, count), past);
+    double sum = 0;
+    for (const double logit : logits) sum += std::exp(logit);
+    loss += std::log(sum) - logits[ids[past + count]];
+  }
+  std::vector<int32_t> labels = ids;
+  std::fill_n(labels.begin(), 3, kNoLabel);
+  const std::string row = tiny.dir().write("row.jsonl", dump_json({{"input_ids", ids}, {"labels", labels}}));
+  CHECK(loss / 9 ==
+        close_to(eval_loss(tiny, job + Words{"dataset.path=" + row, "lora.init_from=" + model.config.lora.init_from})));
+}
+
+TEST_CASE("serving: a tuned model and its export reply as taught, and stop") {
+  TinyRun tiny;
+  const std::string data = tiny.dir().write("a.jsonl", R"({"instruction": "Hi", "output": "né 🙂"})");
+  const std::string chatml = tiny.dir().write("chat.jinja",
+                                              "{% for m in messages %}{{ m.role }}:{{ m.content }}<s>{% endfor %}{% if "
+                                              "add_generation_prompt %}assistant:{% endif %}");
+  const Words common{write_talking_model(tiny), "dataset.path=" + data, "method=full", "epochs=40", "threads=1"};
+  for (const bool chat : {false, true}) {
+    INFO("chat: ", chat);
+    Words job = common + (chat ? Words{"dataset.chat_template=" + chatml} : Words{});
+    job = job + output_of(tiny.train(job));
+    CHECK(serve("generate", tiny, job + Words{"--prompt", "Hi"}).out == "né 🙂\n");
+    const Json reply = served("generate", tiny, job + Words{"--prompt", "Hi", "--json"});
+    CHECK(reply["ids"].back() == (chat ? 1 : 2));
+    const ProgramResult cut = serve("generate", tiny, job + Words{"--prompt", "Hi", "--max-tokens", "2"});
+    CHECK(cut.out == "n\xEF\xBF\xBD\n");
+    check_contains(cut.err, {"cut at 2 tokens"});
+
+    const fs::path out = tiny.dir() / (chat ? "chat" : "alpaca");
+    served("export", tiny, job + Words{"--out", out});
+    CHECK(read_json_file(out / "generation_config.json")["eos_token_id"][0] == reply["ids"].back());
+    CHECK(served("generate", tiny, {"model.path=" + out.string(), "--prompt", "Hi", "--json"}) == reply);
+  }
+}
+
+TEST_CASE("serving: generate samples from the seed, and refuses what it cannot do") {
+  const TinyRun tiny;
+  const Words ask{write_talking_model(tiny), "--prompt", "Hi", "--max-tokens", "12", "--json"};
+  const auto reply = [&](const Words& words) { return served("generate", tiny, ask + words); };
+  CHECK(reply({"--temperature", "1"}) == reply({"--temperature", "1"}));
+  CHECK(reply({"--temperature", "1"}) != reply({"--temperature", "1", "seed=1"}));
+  CHECK(reply({"--temperature", "1", "--top-k", "1"}) == reply({}));
+  check_refused(serve("generate", tiny, ask + Words{"--temperature", "nan"}), {"--temperature", "nan"});
+  check_refused(serve("generate", tiny, ask + Words{"--max-tokens", "3x"}), {"--max-tokens", "3x"});
+  check_refused(serve("generate", tiny, ask + Words{"--system", "Be brief"}), {"chat template"});
+  check_refused(serve("generate", tiny, ask + Words{"--prompt", std::string(300, 'a')}), {"301 tokens", "256"});
+  check_refused(serve("generate", tiny, ask + Words{"--prompt", "\xff"}), {"UTF-8"});
+  check_refused(serve("generate", tiny, {}), {"--prompt"});
+}
+
+TEST_CASE("serving: tokens are drawn with their probabilities") {
+  const std::vector<float> logits{std::log(0.1F), std::log(0.6F), std::log(0.3F)};
+  const auto share_of = [&](int32_t id, const Sampling& sampling) {
+    constexpr int kDraws = 10000;
+    int count = 0;
+    for (int i = 0; i < kDraws; ++i) count += choose_token(logits, sampling, RandomKey(0, RandomUse::tests)[i]) == id;
+    return count / double{kDraws};
+  };
+  CHECK(std::abs(share_of(0, {1}) - 0.1) < 0.015);
+  CHECK(std::abs(share_of(1, {0.5}) - 0.36 / 0.46) < 0.015);
+  CHECK(std::abs(share_of(2, {1, 0, 0.7}) - 1 / 3.0) < 0.015);
+  CHECK(share_of(0, {1, 0, 0.7}) == 0);
+  CHECK(share_of(0, {1, 2}) == 0);
+}
+
+TEST_CASE("serving: replies are valid UTF-8, without a tokenizer's leading space") {
+  const Tokenizer tokenizer = TinyTokenizer{.patch = R"({"normalizer": {"type": "Prepend", "prepend": "▁"}})"}.load();
+  const auto decode = [&](std::string_view bytes, bool starts_text) {
+    ReplyDecoder decoder(tokenizer, starts_text);
+    std::string pieces = decoder.add(1);
+    for (const char byte : bytes) pieces += decoder.add(3 + static_cast<uint8_t>(byte)) + "|";
+    return pieces + decoder.finish();
+  };
+  CHECK(decode(" a b", true) == "|a| |b|");
+  CHECK(decode(" a", false) == " |a|");
+  CHECK(decode("日é", true) == "||日||é|");
+  CHECK(decode("\xE6\x97z\x80\xFF\xC3", true) == "||\uFFFDz|\uFFFD|\uFFFD||\uFFFD");
+}
+
+}  // namespace temper::testing
