@@ -22,10 +22,14 @@ INCLUDES := -Iinclude -I.
 COMPILE = $(CXX) -std=c++20 $(INCLUDES) $(CPPFLAGS) $(WARNINGS) -fopenmp -MMD -MP
 LDLIBS += -fopenmp -ldl
 
+# The objects under $1 of the sources $2: one each, or with UNITY=1 one for each folder (mk/unity.mk).
+objects_of = $(if $(UNITY),$(call unity_objects,$1,$2),$(2:%=$1/%.o))
+unity_objects = $(foreach folder,$(sort $(dir $2)),$(eval $1/$(folder)unity.o: $(filter $(folder)%,$2))$1/$(folder)unity.o)
+
 SOURCES := $(filter-out src/cli/main.cpp src/cli/version.cpp,$(wildcard src/*/*.cpp))
-OBJECTS := $(SOURCES:%=$(BUILD)/%.o)
+OBJECTS := $(call objects_of,$(BUILD),$(SOURCES))
 TEST_SOURCES ?= $(wildcard test/unit/*.cpp test/e2e/*.cpp)
-TEST_SUPPORT := $(patsubst %,$(BUILD)/%.o,$(wildcard test/support/*.cpp))
+TEST_SUPPORT := $(call objects_of,$(BUILD),$(wildcard test/support/*.cpp))
 
 # Each part adds to OBJECTS and LDLIBS, and to the `test` target.
 include $(sort $(wildcard mk/*.mk))
@@ -39,7 +43,7 @@ $(BUILD)/%.cpp.o: %.cpp
 	@$(COMPILE) $(CXXFLAGS) -c $< -o $@
 
 # Tests spend their time in the product's code, so they are built for a quick compile.
-$(BUILD)/test/%.cpp.o: CXXFLAGS := -O0
+$(BUILD)/test/%.o: CXXFLAGS := -O0
 
 $(BUILD)/libtemper.a: $(OBJECTS)
 	@rm -f $@
@@ -53,7 +57,7 @@ endef
 train: $(BUILD)/src/cli/main.cpp.o $(BUILD)/libtemper.a
 	$(link)
 
-$(BUILD)/temper-test: $(TEST_SOURCES:%=$(BUILD)/%.o) $(TEST_SUPPORT) $(BUILD)/libtemper.a
+$(BUILD)/temper-test: $(call objects_of,$(BUILD),$(TEST_SOURCES)) $(TEST_SUPPORT) $(BUILD)/libtemper.a
 	$(link)
 
 test: test-host

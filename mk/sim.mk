@@ -11,16 +11,19 @@ SIM_TEST_SOURCES ?= $(wildcard test/sim/*_test.cpp test/sim/*_test.cu)
 SIM_STANDINS := $(wildcard test/sim/standins/*.cpp)
 SIM_REPLACED := $(SIM_STANDINS:test/sim/standins/%=kernels/cuda/%)
 
-# Only code that handles device memory is compiled again, and of that not what is listed in SIM_UNSANITIZED.
-SIM_SOURCES := $(filter-out $(SIM_REPLACED) $(SIM_UNSANITIZED) %_test.cpp, \
-  $(CUDA_SOURCES) $(wildcard src/device/*.cpp src/parallel/*.cpp src/model/*.cpp test/sim/*.cpp) $(SIM_STANDINS))
-SIM_OBJECTS := $(SIM_SOURCES:%=$(SIM)/%.o) \
-  $(filter-out $(patsubst %,$(BUILD)/%.o,$(SIM_SOURCES) $(SIM_REPLACED)),$(OBJECTS))
+# Only code that handles device memory is compiled again.
+SIM_MODULES := src/device src/parallel src/model
+SIM_SOURCES := $(filter-out $(SIM_REPLACED) %_test.cpp,$(CUDA_SOURCES) $(wildcard test/sim/*.cpp) $(SIM_STANDINS))
+SIM_OBJECTS := $(SIM_SOURCES:%=$(SIM)/%.o) $(call objects_of,$(SIM),$(wildcard $(SIM_MODULES:%=%/*.cpp))) \
+  $(filter-out $(foreach module,$(SIM_MODULES),$(BUILD)/$(module)/%) $(CUDA_SOURCES:%=$(BUILD)/%.o),$(OBJECTS))
+SIM_TESTS := $(call objects_of,$(SIM),$(filter %.cpp,$(SIM_TEST_SOURCES))) \
+  $(patsubst %,$(SIM)/%.o,$(filter %.cu,$(SIM_TEST_SOURCES)))
 
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 SIM_FLAGS = -O1 -g1 $(SANITIZERS) -fno-strict-aliasing -Wno-unknown-pragmas
 $(SIM)/test/sim/scheduler.cpp.o: SIM_FLAGS = -O2 -g1
 $(SIM)/%_test.cpp.o: SIM_FLAGS = -O0 -g1
+$(SIM)/test/sim/unity.o: SIM_FLAGS = -O0 -g1
 $(SIM)/%_test.cu.o: SIM_FLAGS += -O0
 
 $(SIM)/%.cpp.o: %.cpp
@@ -50,7 +53,7 @@ sim: train-sim
 train-sim: $(BUILD)/src/cli/main.cpp.o $(SIM_CORE) $(SIM)/libtemper.a
 	$(link_sim)
 
-$(SIM)/temper-sim-test: $(SIM_TEST_SOURCES:%=$(SIM)/%.o) $(TEST_SUPPORT) $(SIM_CORE) $(SIM)/libtemper.a
+$(SIM)/temper-sim-test: $(SIM_TESTS) $(TEST_SUPPORT) $(SIM_CORE) $(SIM)/libtemper.a
 	$(link_sim)
 
 test-sim: $(SIM)/temper-sim-test train train-sim

@@ -1,0 +1,16 @@
+# UNITY=1 compiles each folder of src/ and of the tests as one unit. That reads the libraries' headers once a folder,
+# which makes a cold build much quicker and a small change much slower. CI uses it.
+
+# Each source is included, so file-local names meet, and its anonymous namespace counts as a header's.
+UNITY_SOURCES = -Wno-shadow -Wshadow=local -Wno-subobject-linkage \
+  $(addprefix -include ,$(filter-out %/main.cpp,$(filter %.cpp,$^)) $(filter %/main.cpp,$^)) -x c++ -c /dev/null -o $@
+
+$(BUILD)/%/unity.o:
+	@mkdir -p $(@D)
+	@echo "  CXX   $*"
+	@$(COMPILE) $(CXXFLAGS) $(UNITY_SOURCES)
+
+$(BUILD)/sim/%/unity.o:
+	@mkdir -p $(@D)
+	@echo "  SIM   $*"
+	@$(COMPILE) $(CUDA_INCLUDES) $(SIM_FLAGS) $(UNITY_SOURCES)
