@@ -1,6 +1,7 @@
 """TensorBoard's own reader finds metrics.jsonl's values in a run's event files, each once."""
 
 import json
+import logging
 import signal
 import struct
 import subprocess
@@ -92,6 +93,7 @@ def unbroken(work: Path) -> Iterator[Figure]:
 
 
 def resumed(work: Path) -> Iterator[Figure]:
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it warns of each restart
     run = work / "run"
     _train(work, signal.SIGTERM, after_step=5)
     watching = _reader(run, purge=True)

@@ -111,7 +111,7 @@ function verticalAxis(values, { fromZero, mayBeLog, bytes, tickUnit = 1 }, mostT
   };
 }
 
-// `lines` are {curve, label, color, smoothed, dotted}. The first one says which step the pointer is at.
+// `lines` are {curve, label, color, smoothed, dotted, behind}. The first one says which step the pointer is at.
 class Chart {
   constructor(canvas, options) {
     Object.assign(this, { canvas, options, scale: view.attach(canvas, MARGIN, { wheelScrolls: true }) });
@@ -159,7 +159,7 @@ class Chart {
       return sheet.text("--soft", why, this.canvas.clientWidth / 2, bottom / 2, "center");
     }
     const inView = pairs.filter(([step]) => step >= view.begin && step <= view.end);
-    const axis = verticalAxis((inView.length > 1 ? inView : pairs).map(([, value]) => value), this.options, height / 30);
+    const axis = verticalAxis((inView.length > 1 ? inView : pairs).map(([, value]) => value), this.options, height / 24);
     const yOf = (value) => bottom - axis.share(value) * height;
 
     for (const [value, label] of axis.ticks) {
@@ -184,7 +184,8 @@ class Chart {
       Object.assign(sheet.pen, { strokeStyle: sheet.color(color), lineJoin: "round", lineWidth, globalAlpha }).stroke();
       sheet.pen.globalAlpha = 1;
     };
-    lines.forEach(({ curve, color, smoothed, dotted }, i) => {
+    lines.forEach(({ curve, color, smoothed, dotted, behind }, i) => {
+      sheet.pen.globalCompositeOperation = behind ? "destination-over" : "source-over";
       const valueOf = (point) => (smoothed ? point.smoothed : point.mean);
       const path = shown[i].map((point) => [point.step, valueOf(point)]);
       if (shown[i].length < width() / 2) {
@@ -201,6 +202,7 @@ class Chart {
       const point = hoveredStep === null ? null : nearestPoint(curve, hoveredStep);
       if (point && point.mean !== null) sheet.dot(color, xOf(point.step), yOf(valueOf(point)), 4.5);
     });
+    sheet.pen.globalCompositeOperation = "source-over";
     if (hoveredStep !== null) sheet.box("--ink", xOf(hoveredStep) - 0.5, 0, 1, bottom, 0.35);
     shadeDrag(sheet, bottom);
   }
@@ -256,7 +258,7 @@ function makeCharts() {
       lines: [
         line("peak_memory_bytes", "peak", "--violet"),
         line("allocated_memory_bytes", "between steps", "--blue"),
-        line("reserved_memory_bytes", "reserved", "--grey"),
+        line("reserved_memory_bytes", "reserved", "--grey", { behind: true }),
       ],
       format: formatBytes,
       fromZero: true,
