@@ -32,8 +32,13 @@ fi
 job=$SLURM_JOB_ID
 [[ -z ${SLURM_ARRAY_JOB_ID:-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
 
-# Only the first start may replace what output_dir holds, or go back to an earlier step.
-((requeues == 0)) || set -- "$@" overwrite=false checkpoint.resume=auto
+# Only the first start may replace what output_dir holds, or go back to step 1.
+resume=auto
+for setting; do
+  [[ $setting != checkpoint.resume=* ]] || resume=${setting#*=}
+done
+[[ $resume != never ]] || resume=auto
+((requeues == 0)) || set -- "$@" overwrite=false "checkpoint.resume=$resume"
 
 # This script gets SIGTERM only when Slurm is ending the job. Then Slurm decides whether it runs again.
 ended_by_slurm=0

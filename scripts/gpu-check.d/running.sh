@@ -21,7 +21,7 @@ is_running() { kill -0 "$child" 2>/dev/null; }
 
 stop() {
   [[ -n $child ]] || return 0
-  kill "$child" 2>/dev/null
+  kill -HUP "$child" 2>/dev/null # SIGTERM would have it save a checkpoint
   finish
 }
 

@@ -64,7 +64,9 @@ void print_plan_json(const Forecast& forecast) {
   out["ways_to_fit"] = forecast.ways_to_fit;
   out["host_memory_bytes"] = forecast.host_bytes;
   out["download_bytes"] = forecast.download_bytes;
-  out["result_bytes"] = forecast.result_bytes;
+  out["result_bytes"] = forecast.output.result_bytes;
+  out["checkpoint_bytes"] = forecast.output.checkpoint_bytes;
+  out["output_bytes"] = forecast.output.total();
   out["device"] = forecast.job.target.name;
   out["data"] = forecast.data_basis;
   out["ranks"] = mesh.ranks();
@@ -154,7 +156,7 @@ void print_plan_text(const Forecast& forecast) {
                                                 : " for offload and token ids, beside the program's own"));
   const std::string download =
       fmt::format(", and about {} for the weights in the hub's cache", format_bytes(forecast.download_bytes));
-  print_fact("disk", fmt::format("{} for final/{}", format_bytes(forecast.result_bytes),
+  print_fact("disk", fmt::format("{} for the result, up to {} x {} for checkpoints{}", format_bytes(forecast.output.result_bytes), forecast.output.checkpoints, format_bytes(forecast.output.checkpoint_bytes),
                                  forecast.download_bytes > 0 ? download : ""));
   print_work(forecast);
 

@@ -17,6 +17,7 @@ namespace {
 constexpr int64_t kCheckpointFormat = 1;
 constexpr const char* kInfoFile = "checkpoint.json";
 constexpr const char* kMetricsCopy = "metrics.jsonl";
+constexpr const char* kOriginFile = "started-from";
 constexpr int64_t kMostSteps = int64_t{1} << 50;
 
 fs::path checkpoints_in(const fs::path& output_dir) { return output_dir / "checkpoints"; }
@@ -65,6 +66,8 @@ std::string info_as_json(const CheckpointInfo& info) {
   json["last_loss"] = progress.last_loss;
   json["best_step"] = progress.best_step;
   json["best_eval_loss"] = progress.best_loss;
+  json["eval_checksum"] = progress.eval_checksum;
+  json["evaluation_is_owed"] = progress.evaluation_is_owed;
   json["job"] = info.identity;
   return dump_json(json, 2) + "\n";
 }
@@ -80,7 +83,7 @@ std::optional<CheckpointInfo> read_info(const fs::path& folder) {
                       root["global_batch_size"].integer(1, kMostSteps),
                       count("rank_batch_size"),
                       {count("step"), count("skipped_steps"), count("skipped_steps_in_a_row"), loss("first_loss"),
-                       loss("last_loss"), count("best_step"), loss("best_eval_loss")}};
+                       loss("last_loss"), count("best_step"), loss("best_eval_loss"), root["eval_checksum"].integer(0, kMostSteps, 0), root["evaluation_is_owed"].flag()}};
   for (const std::string& name : root["job"].names()) info.identity[name] = root["job"][name].text();
   return info;
 }
@@ -113,6 +116,24 @@ std::optional<Checkpoint> open_checkpoint(const fs::path& folder, std::string& d
                    (folder / kInfoFile).string(), kCheckpointFormat);
 }
 
+Checkpoint open_named_checkpoint(const fs::path& folder) {
+  if (!fs::exists(folder / kChecksumsFile) && !fs::exists(folder / kInfoFile)) {
+    throw InputError("checkpoint.resume = {} is not a checkpoint. Expected auto, never, or a folder such as out/checkpoints/step-500", folder.string());
+  }
+  std::string damage;
+  const std::optional<Checkpoint> named = open_checkpoint(folder, damage);
+  if (!named) throw InputError("{}", damage);
+  return *named;
+}
+
+// Absolute. Empty unless checkpoint.resume is a folder.
+std::string named_origin(const Config& config) {
+  const std::string& choice = config.checkpoint.resume;
+  return choice == "auto" || choice == "never" ? "" : (fs::absolute(choice) / ".").lexically_normal().string();
+}
+
+std::string recorded_origin(const fs::path& run) { return fs::exists(run / kOriginFile) ? read_file(run / kOriginFile) : ""; }
+
 void prune_checkpoints(const fs::path& output_dir, int64_t newest, int64_t keep, int64_t spared_step) {
   int64_t kept = 0;
   for (const auto& [step, folder] : list_checkpoints(output_dir)) {
@@ -123,27 +144,21 @@ void prune_checkpoints(const fs::path& output_dir, int64_t newest, int64_t keep,
 }  // namespace
 
 std::optional<Checkpoint> find_checkpoint(const Config& config, const fs::path& unfinished_run) {
-  const std::string& choice = config.checkpoint.resume;
-  std::string damage;
-  if (choice != "auto" && choice != "never") {
-    if (!fs::exists(fs::path(choice) / kChecksumsFile) && !fs::exists(fs::path(choice) / kInfoFile)) {
-      throw InputError(
-          "checkpoint.resume = {} is not a checkpoint. Expected auto, never, or a folder such as "
-          "out/checkpoints/step-500",
-          choice);
-    }
-    std::optional<Checkpoint> named = open_checkpoint(choice, damage);
-    if (!named) throw InputError("{}", damage);
-    return named;
+  if (config.checkpoint.resume == "never") return std::nullopt;
+  // A run that started from the named checkpoint goes on from its own.
+  const std::string origin = from_rank_0(unfinished_run.empty() ? "" : recorded_origin(unfinished_run), "where the run started");
+  if (!named_origin(config).empty() && from_rank_0(named_origin(config) != origin, "where the run started")) {
+    return open_named_checkpoint(config.checkpoint.resume);
   }
-  if (choice == "never" || unfinished_run.empty()) return std::nullopt;
+  if (unfinished_run.empty()) return std::nullopt;
 
+  std::string damage;
   const auto found = list_checkpoints(unfinished_run);
   auto next = found.begin();
   while (true) {
     const fs::path folder =
         from_rank_0(next == found.end() ? std::string() : (next++)->second.string(), "rank 0's list of checkpoints");
-    if (folder.empty() && damage.empty()) return std::nullopt;
+    if (folder.empty() && damage.empty()) return origin.empty() ? std::nullopt : std::optional(open_named_checkpoint(origin));
     if (folder.empty())
       throw InputError("{}. No earlier checkpoint is whole. checkpoint.resume=never starts again from step 1", damage);
     if (!damage.empty()) log::warn("{}. Trying {}", damage, folder.string());
@@ -211,6 +226,14 @@ fs::path save_checkpoint(const fs::path& output_dir, const CheckpointInfo& info,
   });
   if (first) prune_checkpoints(output_dir, step, keep, spared_step);
   return whole;
+}
+
+void record_origin(const fs::path& output_dir, const Config& config, bool is_resumed) {
+  if (!named_origin(config).empty()) {
+    write_file(output_dir / kOriginFile, named_origin(config));
+  } else if (!is_resumed) {
+    fs::remove(output_dir / kOriginFile);
+  }
 }
 
 void remove_checkpoints(const fs::path& output_dir, const fs::path& spared) {

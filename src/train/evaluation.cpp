@@ -67,6 +67,10 @@ int64_t longest_example(const TrainingData& data, const LlamaConfig& model) {
 }
 
 Evaluation evaluate(Engine& engine, const Dataset& dataset) {
+  return evaluate_unless(engine, dataset, [] { return false; }).value();
+}
+
+std::optional<Evaluation> evaluate_unless(Engine& engine, const Dataset& dataset, const std::function<bool()>& stop) {
   constexpr int64_t kPassesAtOnce = 64;  // for each rank: enough to pack them well, in little host memory
   require(engine.data().longest_evaluated > 0, "the plan does not cover evaluation");
   const Range range("evaluation");
@@ -83,12 +87,15 @@ Evaluation evaluate(Engine& engine, const Dataset& dataset) {
       tokens += dataset.length(next);
     }
     const Batch batch = pack_batch(dataset, examples, pass_tokens, engine.ops().traits().row_multiple, own);
-    for (const PackedPass& pass : batch.passes) own_sum += engine.loss_sum(pass);
+    for (const PackedPass& pass : batch.passes) {
+      if (stop()) return std::nullopt;
+      own_sum += engine.loss_sum(pass);
+    }
     targets += batch.target_count;
   }
   const std::vector<double> sums =
       mesh.shape().ranks() > 1 ? world::gather(own_sum, "the ranks' evaluation losses") : std::vector{own_sum};
-  return {std::accumulate(sums.begin(), sums.end(), 0.0) / static_cast<double>(targets), targets};
+  return Evaluation{std::accumulate(sums.begin(), sums.end(), 0.0) / static_cast<double>(targets), targets};
 }
 
 }  // namespace temper

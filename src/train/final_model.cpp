@@ -4,6 +4,7 @@
 #include "temper/core/text.hpp"
 #include "temper/data/chat_template.hpp"
 #include "temper/formats/hf_model.hpp"
+#include "temper/train/disk_need.hpp"
 #include "temper/train/weights.hpp"
 
 namespace temper {
@@ -18,30 +19,23 @@ std::vector<TensorSpec> trained_tensors(const Llama& model) {
 }  // namespace
 
 FinalModel::FinalModel(const Config& config, const BaseModel& base) {
-  const std::string& setting = config.dataset.chat_template;
-  if (!setting.empty() && setting != "model")
-    chat_template_ = find_chat_template(base.files.get(), setting).value().text;
   if (!base.files) return;
   const std::string& name = base.files->name();
   base_name_ = fs::is_directory(name) ? fs::absolute(name).lexically_normal().string() : name;
-  base_config_ = base.files->get("config.json");
-  companions_ = fetch_companion_files(*base.files);
+  base_config_ = read_file(base.files->get("config.json"));
+  for (const fs::path& file : fetch_companion_files(*base.files)) companions_[file.filename()] = read_file(file);
+  const std::string& setting = config.dataset.chat_template;
+  if (setting.empty() || setting == "model") return;
+  // This file overrides tokenizer_config.json's template.
+  companions_["chat_template.jinja"] = find_chat_template(base.files.get(), setting).value().text;
 }
 
 void FinalModel::check_room(const fs::path& folder, const Config& config, int64_t steps, Engine& engine) {
-  int64_t bytes = 0;
-  for (const TensorSpec& tensor : trained_tensors(engine.model())) bytes += tensor.bytes();
-  const int64_t moment_size = config.optimizer.state_dtype == StateDType::fp32 ? 4 : 2;
-  const int64_t checkpoint_bytes = bytes + 2 * moment_size * engine.model().store().trainable_elements();
-  const int64_t every = config.checkpoint.every_n_steps;
-  // One more than are kept, since the oldest goes only when the newest is whole.
-  const int64_t checkpoints = every == 0 ? 0 : std::min(steps / every, config.checkpoint.keep + 1);
+  const DiskNeed need = disk_need(config, engine.model().spec(), engine.model().store().trainable_elements(), steps);
   const auto available = static_cast<int64_t>(fs::space(folder).available);
-  if (available >= bytes + checkpoints * checkpoint_bytes) return;
-  log::warn(
-      "final/ will need {}{}, but the disk of {} has {} free. Make room in time", format_bytes(bytes),
-      checkpoints > 0 ? fmt::format(", and {} checkpoints {} each", checkpoints, format_bytes(checkpoint_bytes)) : "",
-      folder.string(), format_bytes(available));
+  if (available >= need.total()) return;
+  log::warn("the result will need {} and checkpoints up to {} x {}, but the disk of {} has {} free. Make room in time",
+            format_bytes(need.result_bytes), need.checkpoints, format_bytes(need.checkpoint_bytes), folder.string(), format_bytes(available));
 }
 
 void FinalModel::save(const RunFolder* folder, Engine& engine, const std::string& name) const {
@@ -57,10 +51,10 @@ void FinalModel::write(const fs::path& to, const Llama& model, const TensorSourc
     write_adapter(to, *spec.lora, base_name_, trained_tensors(model), source);
   } else {
     write_model_weights(to, trained_tensors(model), source);
-    write_llama_config(to, spec.llama, spec.dtype, base_config_);
+    if (base_config_) write_file(to / "config.json", *base_config_);
+    write_llama_config(to, spec.llama, spec.dtype, base_config_ ? std::optional(to / "config.json") : std::nullopt);
   }
-  for (const fs::path& file : companions_) write_file(to / file.filename(), read_file(file));
-  if (chat_template_) write_file(to / "chat_template.jinja", *chat_template_);  // overrides tokenizer_config.json's
+  for (const auto& [name, content] : companions_) write_file(to / name, content);
 }
 
 }  // namespace temper

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <vector>
+#include <map>
 
 #include "temper/train/engine.hpp"
 #include "temper/train/job.hpp"
@@ -11,7 +11,7 @@ namespace temper {
 // A run's result, in the form that transformers or PEFT loads.
 class FinalModel {
  public:
-  // Fetches now whatever saving will need, so that the end of a long run does not depend on the network.
+  // Reads now whatever saving will need, so that the end of a long run depends on no other file.
   FinalModel(const Config& config, const BaseModel& base);
 
   // Warns if `folder`'s disk has no room for it and for the checkpoints of `steps` steps.
@@ -24,9 +24,8 @@ class FinalModel {
   void write(const fs::path& to, const Llama& model, const TensorSource& source) const;
 
   std::string base_name_;  // as PEFT will look for it, from any working directory
-  std::optional<fs::path> base_config_;
-  std::vector<fs::path> companions_;
-  std::optional<std::string> chat_template_;  // if training used another than the model's
+  std::optional<std::string> base_config_;
+  std::map<std::string, std::string> companions_;  // contents by name
 };
 
 }  // namespace temper

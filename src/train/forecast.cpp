@@ -116,7 +116,7 @@ void add_host_and_disk(Forecast& forecast, const Dataset* dataset) {
   if (dataset != nullptr && forecast.job.config.dataset.format != DatasetFormat::synthetic) {
     for (int64_t i = 0; i < dataset->size(); ++i) forecast.host_bytes += dataset->length(i) * size_of(DType::i32);
   }
-  forecast.result_bytes = forecast.plan.trainable_elements * size_of(model.lora ? DType::f32 : model.dtype);
+  forecast.output = disk_need(forecast.job.config, model, forecast.plan.trainable_elements, forecast.steps);
   const std::string& path = forecast.job.config.model.path;
   if (path.empty() || fs::exists(path)) return;
   const LlamaConfig& llama = model.llama;

@@ -32,16 +32,9 @@ std::string describe_weights(const StoredWeights* weights) {
 }
 
 std::string describe_data(const Dataset& dataset) {
-  uint32_t crc = 0;
   int64_t tokens = 0;
-  Example example;
-  for (int64_t i = 0; i < dataset.size(); ++i) {
-    dataset.read(i, example);
-    example.labels.front() = dataset.length(i);  // the first label never counts
-    crc = add_to_crc(add_to_crc(crc, std::as_bytes(std::span(example.ids))), std::as_bytes(std::span(example.labels)));
-    tokens += dataset.length(i);
-  }
-  return fmt::format("{} examples of {} tokens with checksum {:08x}", dataset.size(), tokens, crc);
+  for (int64_t i = 0; i < dataset.size(); ++i) tokens += dataset.length(i);
+  return fmt::format("{} examples of {} tokens with checksum {:08x}", dataset.size(), tokens, checksum_of(dataset));
 }
 
 std::string describe_shape(const LlamaConfig& c) {
@@ -55,6 +48,17 @@ std::string describe_shape(const LlamaConfig& c) {
 }
 
 }  // namespace
+
+uint32_t checksum_of(const Dataset& dataset) {
+  uint32_t crc = 0;
+  Example example;
+  for (int64_t i = 0; i < dataset.size(); ++i) {
+    dataset.read(i, example);
+    example.labels.front() = dataset.length(i);  // the first label never counts
+    crc = add_to_crc(add_to_crc(crc, std::as_bytes(std::span(example.ids))), std::as_bytes(std::span(example.labels)));
+  }
+  return crc;
+}
 
 JobIdentity identify_job(const Config& config, const ModelSpec& model, const StoredWeights* weights,
                          const Dataset& dataset) {

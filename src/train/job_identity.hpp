@@ -13,6 +13,8 @@ namespace temper {
 // they describe. They are stored, so the way in which each is worked out is part of the checkpoint's format.
 using JobIdentity = std::map<std::string, std::string>;
 
+uint32_t checksum_of(const Dataset& dataset);
+
 // `weights` is null for a preset. It reads all of the data set, and up to 4 MiB of each tensor.
 JobIdentity identify_job(const Config& config, const ModelSpec& model, const StoredWeights* weights,
                          const Dataset& dataset);

@@ -85,6 +85,10 @@ bool RunFolder::holds_finished(const Config& config) {
 
 RunFolder::RunFolder(Config config, std::string name) : config_(std::move(config)), name_(std::move(name)) {
   if (!config_.output_dir.empty()) {
+    for (const std::string& input : {config_.model.path, config_.lora.init_from}) {
+      if (std::error_code absent; !fs::equivalent(input, fs::path(config_.output_dir) / kBestFolder, absent)) continue;
+      throw InputError("this run starts from {}, which it would replace. Name another output_dir", input);
+    }
     if (holds_a_run(config_.output_dir)) take_configured();
     return;
   }
@@ -120,6 +124,7 @@ void RunFolder::begin(const fs::path& resumed_from) {
   } else if (resumed_from.empty() && fs::exists(path_ / "metrics.jsonl")) {
     log::info("{} holds an unfinished run, which starts again from step 1", path_.string());
   }
+  record_origin(path_, config_, !resumed_from.empty());
   // A config.toml of this same job may be the user's own, comments and all.
   if (difference_from(path_, config_).empty()) return;
   Config resolved = config_;

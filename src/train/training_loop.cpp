@@ -1,5 +1,6 @@
 #include "src/train/training_loop.hpp"
 
+#include "src/train/all_ranks.hpp"
 #include "src/train/non_finite.hpp"
 #include "temper/parallel/stop_signals.hpp"
 #include "temper/parallel/world.hpp"
@@ -9,20 +10,30 @@
 namespace temper {
 namespace {
 
+// A best loss so far counts only on the same data, and only if its weights are where they are wanted.
+Progress starting_progress(const ReadyRun& run) {
+  Progress progress = run.start.progress;
+  const int64_t checksum = run.eval != nullptr ? checksum_of(*run.eval) : 0;
+  const bool lost = run.config.checkpoint.keep_best && !fs::exists(run.profiled.output_dir / kBestFolder);
+  if (from_rank_0(lost || checksum != progress.eval_checksum, "rank 0 to look for best/")) progress.best_step = 0;
+  progress.eval_checksum = checksum;
+  return progress;
+}
+
 class TrainingLoop {
  public:
   explicit TrainingLoop(ReadyRun& run)
       : run_(run),
         config_(run.config),
         steps_(run.batches.schedule.steps()),
-        metrics_({run.profiled.name, run.profiled.output_dir, steps_, run.facts, run.start.progress, run.resumed_from},
+        metrics_({run.profiled.name, run.profiled.output_dir, steps_, run.facts, starting_progress(run), run.resumed_from},
                  config_, run.engine) {}
 
   int run() {
     if (const int signal = take_steps()) {
       const std::string outcome =
           fmt::format("stopped by {} at step {}", StopSignals::name_of(signal), metrics_.settle().steps);
-      log::info("{}. The same command resumes", outcome);
+      log::info("{}. The same command resumes{}", outcome, config_.checkpoint.resume == "never" ? ", without checkpoint.resume=never" : "");
       metrics_.record_outcome(outcome);
       return signal;
     }
@@ -39,22 +50,34 @@ class TrainingLoop {
 
   // Returns the signal that stopped it, or 0.
   int take_steps() {
+    const Progress& start = run_.start.progress;
+    if (start.evaluation_is_owed && run_.eval != nullptr) {
+      if (const int signal = conclude_step(start.steps, /*evaluates=*/true)) return signal;
+    }
     const Profiler profiler(config_, run_.profiled);
-    for (int64_t step = run_.start.progress.steps; step < steps_; ++step) {
+    for (int64_t step = start.steps; step < steps_; ++step) {
       const Range range("step", step);
       const Batch batch = run_.batches.pack(step);
       const double rate = learning_rate(config_, step, steps_);
       run_.engine.step(step, batch, rate);
       metrics_.record(step, run_.batches.schedule.epoch_of(step), batch, rate);
       give_up_if_diverged();
-
-      const bool is_best = evaluates_after(step) && evaluate_now();
-      const int signal = step + 1 < steps_ ? StopSignals::agreed() : 0;
-      if (signal != 0) log::info("{}: saving a checkpoint of step {}", StopSignals::name_of(signal), step + 1);
-      if (signal != 0 || is_best || is_due(step + 1, config_.checkpoint.every_n_steps)) checkpoint();
-      if (signal != 0) return signal;
+      if (const int signal = conclude_step(step + 1, evaluates_after(step))) return signal;
     }
     return 0;
+  }
+
+  // Evaluates and saves, as far as that is due after step `number`. Returns the signal that stops the run, or 0.
+  int conclude_step(int64_t number, bool evaluates) {
+    const std::optional<double> loss = evaluates ? evaluate_now() : std::nullopt;
+    const bool is_best = loss && metrics_.record_evaluation(*loss) && config_.checkpoint.keep_best;
+    if (is_best) run_.result.save(run_.folder, run_.engine, kBestFolder);
+
+    const bool owes_evaluation = evaluates && !loss;
+    const int signal = number < steps_ || owes_evaluation ? StopSignals::agreed() : 0;
+    if (signal != 0) log::info("{}: saving a checkpoint of step {}", StopSignals::name_of(signal), number);
+    if (signal != 0 || is_best || is_due(number, config_.checkpoint.every_n_steps)) checkpoint(owes_evaluation);
+    return signal;
   }
 
   bool evaluates_after(int64_t step) const {
@@ -65,14 +88,12 @@ class TrainingLoop {
            (every ? is_due(step + 1, *every) : schedule.epoch_of(step + 1) != schedule.epoch_of(step));
   }
 
-  // Returns whether this is a best that is to be kept.
-  bool evaluate_now() {
+  // Nothing if a signal cuts it short: a scheduler may not wait for it.
+  std::optional<double> evaluate_now() {
     metrics_.settle();
     give_up_if_diverged();
-    const bool is_best =
-        metrics_.record_evaluation(evaluate(run_.engine, *run_.eval).loss) && config_.checkpoint.keep_best;
-    if (is_best) run_.result.save(run_.folder, run_.engine, kBestFolder);
-    return is_best;
+    const auto done = evaluate_unless(run_.engine, *run_.eval, [] { return StopSignals::agreed() != 0; });
+    return done ? std::optional(done->loss) : std::nullopt;
   }
 
   void give_up_if_diverged() {
@@ -82,13 +103,14 @@ class TrainingLoop {
     throw RunError("{}. {}. Lower optimizer.lr, or check that the model's weights are finite", found->what, cause);
   }
 
-  void checkpoint() {
+  void checkpoint(bool owes_evaluation) {
     CheckpointInfo& info = run_.start;
     const Progress progress = metrics_.settle();
     give_up_if_diverged();
     if (info.identity.empty()) info.identity = run_.identify();
     CheckpointInfo now = info;
     now.progress = progress;
+    now.progress.evaluation_is_owed = owes_evaluation;
     const int64_t spared = config_.checkpoint.keep_best ? progress.best_step : 0;
     log::info("saved    {}",
               save_checkpoint(run_.profiled.output_dir, now, run_.engine, config_.checkpoint.keep, spared).string());

@@ -275,9 +275,41 @@ TEST_CASE("checkpoints: evaluation changes no bit, and the best one's checkpoint
   REQUIRE(best < 15);  // random rows can only be learnt by heart
   CHECK(read_weights(run.folder / "best") == tiny.train(job + Words{fmt::format("max_steps={}", best)}).weights());
 
+  const RunResult from_best = tiny.run(job + into(run.folder) + Words{"overwrite=true", "model.path=" + (run.folder / "best").string()});
+  check_contains(from_best.err, {"which it would replace"});
+  const RunResult elsewhere = tiny.train(job + keeping + Words{"checkpoint.resume=" + (run.folder / "checkpoints/step-15").string()});
+  CHECK(fs::exists(elsewhere.folder / "best"));
+
   tiny.train(job + keeping + into(run.folder) + Words{"checkpoint.every_n_steps=16"});
   CHECK(evaluations() == losses);
   CHECK(names_in(run.folder / "checkpoints") == Names{fmt::format("step-{}", best), "step-16"});
+}
+
+TEST_CASE("checkpoints: a run that started from a named one goes on from its own, and never from step 1") {
+  TinyRun tiny;
+  const fs::path origin = tiny.train({"checkpoint.every_n_steps=2"}).folder / "checkpoints/step-2";
+  const Words job{"epochs=4", "optimizer.lr=1e-3", "checkpoint.every_n_steps=5"};
+  const Words named{"checkpoint.resume=" + origin.string()};
+  Weights unbroken;
+  const fs::path folder = unfinished_run(tiny, job + named, unbroken).folder;
+  check_contains(tiny.train(job + named + into(folder)).err, {"resume   from " + (folder / "checkpoints/step-5").string()});
+  for (const char* lost : {"final", "checkpoints"}) fs::remove_all(folder / lost);
+  CHECK(tiny.train(job + into(folder)).weights() == unbroken);
+}
+
+TEST_CASE("checkpoints: a stop waits neither for an evaluation nor for whoever read the log") {
+  TinyRun tiny;
+  std::string rows;
+  for (int copy = 0; copy < 400; ++copy) rows += read_file(tiny.dir() / "rows.jsonl");
+  const fs::path folder = tiny.dir() / "out";
+  const Words job = into(folder) + Words{"eval.path=" + tiny.dir().write("eval.jsonl", rows).string(), "threads=1", "max_steps=1"};
+  const Words log_is_dropped{"bash", "-c", R"(exec "$@" 2> >(sed '/^output/q' >/dev/null))", "bash"};
+  Background run(log_is_dropped + Words{"./train", tiny.config()} + job);
+  REQUIRE(run.wait_until([&] { return lines_logged(folder) == 1; }));
+  CHECK(run.end_with(SIGTERM) == 128 + SIGTERM);
+  CHECK(lines_logged(folder) == 1);
+  check_contains(tiny.train(job).err, {"resume   from", "eval     step 1: loss"});
+  CHECK(lines_logged(folder) == 2);
 }
 
 TEST_CASE("checkpoints: overwriting a finished run does not resume it") {

@@ -21,6 +21,7 @@ class StopSignals {
  private:
   struct sigaction terminate_before_ {};
   struct sigaction interrupt_before_ {};
+  struct sigaction pipe_before_ {};
 };
 
 }  // namespace temper

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <optional>
 
 #include "temper/train/engine.hpp"
 #include "temper/train/job.hpp"
@@ -26,5 +28,8 @@ struct Evaluation {
 // Takes each example once, forward only and without dropout. Every rank calls it, and gets the same result.
 // The engine's plan must have covered the data set. Steps, queued or to come, are as they would be without it.
 Evaluation evaluate(Engine& engine, const Dataset& dataset);
+
+// Gives up as soon as `stop` says so, which every rank must do alike.
+std::optional<Evaluation> evaluate_unless(Engine& engine, const Dataset& dataset, const std::function<bool()>& stop);
 
 }  // namespace temper

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "temper/train/disk_need.hpp"
 #include "temper/train/plan.hpp"
 
 namespace temper {
@@ -27,7 +28,7 @@ struct Forecast {
   int64_t steps = 0;  // 0 without the data set
   int64_t host_bytes = 0;
   int64_t download_bytes = 0;  // of the weights, if they come from the hub
-  int64_t result_bytes = 0;    // of final/
+  DiskNeed output;
   double flops_per_second = 0;
   double link_bytes_per_second = 0;
   std::vector<std::string> ways_to_fit;

@@ -14,6 +14,8 @@ struct Progress {
   double last_loss = std::numeric_limits<double>::quiet_NaN();
   int64_t best_step = 0;  // with the lowest evaluation loss; 0 before any
   double best_loss = std::numeric_limits<double>::quiet_NaN();
+  int64_t eval_checksum = 0;        // of the data that gave that loss
+  bool evaluation_is_owed = false;  // that of the last step, which a signal cut short
 };
 
 }  // namespace temper
