@@ -156,8 +156,10 @@ void print_plan_text(const Forecast& forecast) {
                                                 : " for offload and token ids, beside the program's own"));
   const std::string download =
       fmt::format(", and about {} for the weights in the hub's cache", format_bytes(forecast.download_bytes));
-  print_fact("disk", fmt::format("{} for the result, up to {} x {} for checkpoints{}", format_bytes(forecast.output.result_bytes), forecast.output.checkpoints, format_bytes(forecast.output.checkpoint_bytes),
-                                 forecast.download_bytes > 0 ? download : ""));
+  print_fact("disk",
+             fmt::format("{} for the result, up to {} x {} for checkpoints{}",
+                         format_bytes(forecast.output.result_bytes), forecast.output.checkpoints,
+                         format_bytes(forecast.output.checkpoint_bytes), forecast.download_bytes > 0 ? download : ""));
   print_work(forecast);
 
   if (plan.fits()) return fmt::print("\nIt fits.\n");

@@ -112,7 +112,8 @@ const Command kGenerateCommand{"generate", "generate CONFIG --prompt TEXT", "pri
 Options:
   --prompt TEXT      the user's message, or the text to continue
   --system TEXT      a system message, for a chat template
-  --format FORMAT    chat, alpaca or text (default: as in training)
+  --format chat|alpaca|text
+                     how the prompt is put (default: as in training)
   --max-tokens N     the longest reply (default 256)
   --temperature T    above 0, samples from the config's seed (default 0: greedy)
   --top-k K          samples among the K likeliest tokens

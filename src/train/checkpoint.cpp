@@ -83,7 +83,8 @@ std::optional<CheckpointInfo> read_info(const fs::path& folder) {
                       root["global_batch_size"].integer(1, kMostSteps),
                       count("rank_batch_size"),
                       {count("step"), count("skipped_steps"), count("skipped_steps_in_a_row"), loss("first_loss"),
-                       loss("last_loss"), count("best_step"), loss("best_eval_loss"), root["eval_checksum"].integer(0, kMostSteps, 0), root["evaluation_is_owed"].flag()}};
+                       loss("last_loss"), count("best_step"), loss("best_eval_loss"),
+                       root["eval_checksum"].integer(0, kMostSteps, 0), root["evaluation_is_owed"].flag()}};
   for (const std::string& name : root["job"].names()) info.identity[name] = root["job"][name].text();
   return info;
 }
@@ -118,7 +119,10 @@ std::optional<Checkpoint> open_checkpoint(const fs::path& folder, std::string& d
 
 Checkpoint open_named_checkpoint(const fs::path& folder) {
   if (!fs::exists(folder / kChecksumsFile) && !fs::exists(folder / kInfoFile)) {
-    throw InputError("checkpoint.resume = {} is not a checkpoint. Expected auto, never, or a folder such as out/checkpoints/step-500", folder.string());
+    throw InputError(
+        "checkpoint.resume = {} is not a checkpoint. Expected auto, never, or a folder such as "
+        "out/checkpoints/step-500",
+        folder.string());
   }
   std::string damage;
   const std::optional<Checkpoint> named = open_checkpoint(folder, damage);
@@ -132,7 +136,9 @@ std::string named_origin(const Config& config) {
   return choice == "auto" || choice == "never" ? "" : (fs::absolute(choice) / ".").lexically_normal().string();
 }
 
-std::string recorded_origin(const fs::path& run) { return fs::exists(run / kOriginFile) ? read_file(run / kOriginFile) : ""; }
+std::string recorded_origin(const fs::path& run) {
+  return fs::exists(run / kOriginFile) ? read_file(run / kOriginFile) : "";
+}
 
 void prune_checkpoints(const fs::path& output_dir, int64_t newest, int64_t keep, int64_t spared_step) {
   int64_t kept = 0;
@@ -146,7 +152,8 @@ void prune_checkpoints(const fs::path& output_dir, int64_t newest, int64_t keep,
 std::optional<Checkpoint> find_checkpoint(const Config& config, const fs::path& unfinished_run) {
   if (config.checkpoint.resume == "never") return std::nullopt;
   // A run that started from the named checkpoint goes on from its own.
-  const std::string origin = from_rank_0(unfinished_run.empty() ? "" : recorded_origin(unfinished_run), "where the run started");
+  const std::string origin =
+      from_rank_0(unfinished_run.empty() ? "" : recorded_origin(unfinished_run), "where the run started");
   if (!named_origin(config).empty() && from_rank_0(named_origin(config) != origin, "where the run started")) {
     return open_named_checkpoint(config.checkpoint.resume);
   }
@@ -158,7 +165,8 @@ std::optional<Checkpoint> find_checkpoint(const Config& config, const fs::path& 
   while (true) {
     const fs::path folder =
         from_rank_0(next == found.end() ? std::string() : (next++)->second.string(), "rank 0's list of checkpoints");
-    if (folder.empty() && damage.empty()) return origin.empty() ? std::nullopt : std::optional(open_named_checkpoint(origin));
+    if (folder.empty() && damage.empty())
+      return origin.empty() ? std::nullopt : std::optional(open_named_checkpoint(origin));
     if (folder.empty())
       throw InputError("{}. No earlier checkpoint is whole. checkpoint.resume=never starts again from step 1", damage);
     if (!damage.empty()) log::warn("{}. Trying {}", damage, folder.string());

@@ -38,7 +38,8 @@ void require_same_job(const Checkpoint& checkpoint, const JobIdentity& identity)
 fs::path save_checkpoint(const fs::path& output_dir, const CheckpointInfo& info, Engine& engine, int64_t keep,
                          int64_t spared_step);
 
-// Notes in output_dir which named checkpoint the run started from, for as long as it has none of its own. Not collective.
+// Notes in output_dir which named checkpoint the run started from, for as long as it has none of its own. Not
+// collective.
 void record_origin(const fs::path& output_dir, const Config& config, bool is_resumed);
 
 // For a run that starts afresh. Not collective.

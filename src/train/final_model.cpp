@@ -35,7 +35,8 @@ void FinalModel::check_room(const fs::path& folder, const Config& config, int64_
   const auto available = static_cast<int64_t>(fs::space(folder).available);
   if (available >= need.total()) return;
   log::warn("the result will need {} and checkpoints up to {} x {}, but the disk of {} has {} free. Make room in time",
-            format_bytes(need.result_bytes), need.checkpoints, format_bytes(need.checkpoint_bytes), folder.string(), format_bytes(available));
+            format_bytes(need.result_bytes), need.checkpoints, format_bytes(need.checkpoint_bytes), folder.string(),
+            format_bytes(available));
 }
 
 void FinalModel::save(const RunFolder* folder, Engine& engine, const std::string& name) const {

@@ -9,6 +9,7 @@
 #include "temper/core/text.hpp"
 #include "temper/train/evaluation.hpp"
 #include "temper/train/examples.hpp"
+#include "temper/train/generation.hpp"
 #include "temper/train/model_choice.hpp"
 #include "temper/train/plan_advice.hpp"
 
@@ -141,8 +142,13 @@ fs::path begin_output(Start& start, const Config& config, int64_t steps, Engine&
   return folder;
 }
 
+struct Ending {
+  int signal;
+  fs::path output_dir;
+};
+
 // What is quick to check comes before what is slow to fetch, and nothing is written until all input has been read.
-int train_on_mesh(const Config& as_given, MeshShape shape, const std::string& name) {
+Ending train_on_mesh(const Config& as_given, MeshShape shape, const std::string& name) {
   Start start = find_start(as_given, name);
   Config config = as_given;
   if (start.checkpoint) config.global_batch_size = resumed_batch_size(*start.checkpoint, config, shape.data_ranks());
@@ -211,7 +217,7 @@ int train_on_mesh(const Config& as_given, MeshShape shape, const std::string& na
                profiled, facts_for_page(job, plan),
                info,     start.resumed_from(),
                identify};
-  return run_to_the_end(run);
+  return {run_to_the_end(run), profiled.output_dir};
 }
 
 }  // namespace
@@ -224,7 +230,9 @@ int train(const Config& config, const std::string& name) {
     log::info("{} already holds this job, finished. Set overwrite=true to run it again", config.output_dir);
     return 0;
   }
-  return train_on_mesh(config, shape, name);
+  const Ending ending = train_on_mesh(config, shape, name);
+  if (ending.signal == 0 && world::rank() == 0) show_replies(config, ending.output_dir / kFinalFolder);
+  return ending.signal;
 }
 
 }  // namespace temper

@@ -26,14 +26,16 @@ class TrainingLoop {
       : run_(run),
         config_(run.config),
         steps_(run.batches.schedule.steps()),
-        metrics_({run.profiled.name, run.profiled.output_dir, steps_, run.facts, starting_progress(run), run.resumed_from},
-                 config_, run.engine) {}
+        metrics_(
+            {run.profiled.name, run.profiled.output_dir, steps_, run.facts, starting_progress(run), run.resumed_from},
+            config_, run.engine) {}
 
   int run() {
     if (const int signal = take_steps()) {
       const std::string outcome =
           fmt::format("stopped by {} at step {}", StopSignals::name_of(signal), metrics_.settle().steps);
-      log::info("{}. The same command resumes{}", outcome, config_.checkpoint.resume == "never" ? ", without checkpoint.resume=never" : "");
+      log::info("{}. The same command resumes{}", outcome,
+                config_.checkpoint.resume == "never" ? ", without checkpoint.resume=never" : "");
       metrics_.record_outcome(outcome);
       return signal;
     }

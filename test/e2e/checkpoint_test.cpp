@@ -275,9 +275,11 @@ TEST_CASE("checkpoints: evaluation changes no bit, and the best one's checkpoint
   REQUIRE(best < 15);  // random rows can only be learnt by heart
   CHECK(read_weights(run.folder / "best") == tiny.train(job + Words{fmt::format("max_steps={}", best)}).weights());
 
-  const RunResult from_best = tiny.run(job + into(run.folder) + Words{"overwrite=true", "model.path=" + (run.folder / "best").string()});
+  const RunResult from_best =
+      tiny.run(job + into(run.folder) + Words{"overwrite=true", "model.path=" + (run.folder / "best").string()});
   check_contains(from_best.err, {"which it would replace"});
-  const RunResult elsewhere = tiny.train(job + keeping + Words{"checkpoint.resume=" + (run.folder / "checkpoints/step-15").string()});
+  const RunResult elsewhere =
+      tiny.train(job + keeping + Words{"checkpoint.resume=" + (run.folder / "checkpoints/step-15").string()});
   CHECK(fs::exists(elsewhere.folder / "best"));
 
   tiny.train(job + keeping + into(run.folder) + Words{"checkpoint.every_n_steps=16"});
@@ -292,7 +294,8 @@ TEST_CASE("checkpoints: a run that started from a named one goes on from its own
   const Words named{"checkpoint.resume=" + origin.string()};
   Weights unbroken;
   const fs::path folder = unfinished_run(tiny, job + named, unbroken).folder;
-  check_contains(tiny.train(job + named + into(folder)).err, {"resume   from " + (folder / "checkpoints/step-5").string()});
+  check_contains(tiny.train(job + named + into(folder)).err,
+                 {"resume   from " + (folder / "checkpoints/step-5").string()});
   for (const char* lost : {"final", "checkpoints"}) fs::remove_all(folder / lost);
   CHECK(tiny.train(job + into(folder)).weights() == unbroken);
 }
@@ -302,7 +305,8 @@ TEST_CASE("checkpoints: a stop waits neither for an evaluation nor for whoever r
   std::string rows;
   for (int copy = 0; copy < 400; ++copy) rows += read_file(tiny.dir() / "rows.jsonl");
   const fs::path folder = tiny.dir() / "out";
-  const Words job = into(folder) + Words{"eval.path=" + tiny.dir().write("eval.jsonl", rows).string(), "threads=1", "max_steps=1"};
+  const Words job =
+      into(folder) + Words{"eval.path=" + tiny.dir().write("eval.jsonl", rows).string(), "threads=1", "max_steps=1"};
   const Words log_is_dropped{"bash", "-c", R"(exec "$@" 2> >(sed '/^output/q' >/dev/null))", "bash"};
   Background run(log_is_dropped + Words{"./train", tiny.config()} + job);
   REQUIRE(run.wait_until([&] { return lines_logged(folder) == 1; }));

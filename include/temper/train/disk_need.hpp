@@ -23,7 +23,8 @@ inline DiskNeed disk_need(const Config& config, const ModelSpec& model, int64_t 
   const Config::Checkpoint& policy = config.checkpoint;
   // A signal may add one at any step, and the oldest goes only when the newest is whole.
   int64_t count = policy.keep + 1;
-  if (steps > 0 && !policy.keep_best) count = std::min(count, 1 + (policy.every_n_steps > 0 ? steps / policy.every_n_steps : 0));
+  if (steps > 0 && !policy.keep_best)
+    count = std::min(count, 1 + (policy.every_n_steps > 0 ? steps / policy.every_n_steps : 0));
   return {weights * (policy.keep_best ? 2 : 1), weights + moments, count + (policy.keep_best ? 1 : 0)};
 }
 
