@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from .checks import Check, _random_job
 from .figures import Figure, none_of
 from .job import SMOLLM2, Job
 from .loading import load_final
+from .nf4_checks import MODEL as QUANTIZABLE
+from .nf4_checks import _write_quantized
 from .samples import FAMILY_MODELS, TINY_MODELS, Shape
 
 LOSS_TOLERANCE = 1e-4
@@ -39,15 +42,17 @@ def _same(what: str, got: object, want: object) -> Figure:
     return none_of(what, [] if got == want else [f"{got!r}, not {want!r}"])
 
 
-def exported(shape: Shape, method: str, work: Path) -> Iterator[Figure]:
+def exported(shape: Shape, method: str, work: Path, *, stored_in_nf4: bool = False) -> Iterator[Figure]:
     job, rows = _random_job(work, shape, "full" if method == "full" else "lora", steps=2)
+    untuned = trainer.mean_loss(trainer.load_model(job.model), rows)
+    if stored_in_nf4:
+        job = replace(job, model=_write_quantized(work / "nf4", job.model, nested=True))
     config = temper.train(job, work, f"method={method}").final.parent / "config.toml"
     ours = _ask("eval", config)["loss"]
     _ask("export", config, "--out", work / "merged")
     model, complaints = load_final(work / "merged")
     yield none_of("warnings on loading the export", complaints)
     yield Figure("its loss less eval's", abs(trainer.mean_loss(model, rows) - ours), at_most=LOSS_TOLERANCE)
-    untuned = trainer.mean_loss(trainer.load_model(job.model), rows)
     yield Figure("the untuned model's less eval's", abs(untuned - ours), at_least=10 * LOSS_TOLERANCE)
 
 
@@ -83,6 +88,7 @@ def all_checks() -> dict[str, Check]:
         for method in ("lora", "qlora", "full"):
             checks[f"serve-export-{name}-{method}"] = partial(exported, TINY_MODELS[model], method)
     checks["serve-export-biases-lora"] = partial(exported, FAMILY_MODELS["qwen3-mixed"], "lora")
+    checks["serve-export-stored-nf4"] = partial(exported, QUANTIZABLE, "qlora", stored_in_nf4=True)
     for name, shape in (TINY_MODELS | FAMILY_MODELS).items():
         checks[f"serve-reply-{name}"] = partial(tiny_reply, shape)
     checks["serve-smollm2"] = smollm2_reply

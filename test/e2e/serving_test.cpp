@@ -6,6 +6,7 @@
 
 #include "temper/core/json.hpp"
 #include "temper/cpu/backend.hpp"
+#include "temper/parallel/world.hpp"
 #include "temper/train/generation.hpp"
 #include "temper/train/model_choice.hpp"
 #include "test/support/random_model.hpp"
@@ -260,6 +261,21 @@ TEST_CASE("serving: generate samples from the seed, and refuses what it cannot d
   check_refused(serve("generate", tiny, ask + Words{"--prompt", std::string(300, 'a')}), {"301 tokens", "256"});
   check_refused(serve("generate", tiny, ask + Words{"--prompt", "\xff"}), {"UTF-8"});
   check_refused(serve("generate", tiny, {}), {"--prompt"});
+}
+
+TEST_CASE("serving: rank 0 alone shows the replies, and a failure there is a warning" * skip_without_mpirun()) {
+  const ProgramResult result = run_on_ranks(2, [] {
+    if (world::rank() > 0) return;
+    const TinyRun tiny;
+    const Words job{write_talking_model(tiny), "method=full", "eval.prompt=Hi"};
+    show_replies(load_config(tiny.config(), job), tiny.dir() / "talker");
+    show_replies(load_config(tiny.config(), job), tiny.model());
+    const ServedModel quantized(load_config(tiny.config(), job + Words{"method=qlora"}), std::nullopt);
+    const LoadedModel loaded(quantized, {}, 4, [](const PlannedJob& j) { return plan_generation(j, 2); });
+  });
+  CHECK_MESSAGE(result.status == 0, result.err);
+  check_contains(result.err,
+                 {"prompt   Hi\nbefore ", "\nafter ", "warning: the replies to eval.prompt cannot be shown"});
 }
 
 TEST_CASE("serving: tokens are drawn with their probabilities") {
