@@ -48,7 +48,7 @@ class Llama {
   Buffer infer(const Pass& pass, Tensor cache, int64_t past);
   Cut own_targets(const Pass& pass) const;
   Shape logits_chunk(const Pass& pass) const;
-  void head(const Pass& pass, Tensor loss_sum, Tensor dres, const Residual& x, float gradient_scale);
+  void head(const Pass& pass, Tensor loss_sum, Tensor dres, const Residual& residual, float gradient_scale);
   void backward(const Pass& pass, Tensor dres, Tensor carry);
 
   Ops& ops_;
