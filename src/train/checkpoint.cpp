@@ -1,13 +1,13 @@
 #include "src/train/checkpoint.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 
 #include "src/train/all_ranks.hpp"
 #include "src/train/checkpoint_shards.hpp"
 #include "src/train/checksums.hpp"
 #include "src/train/replace_folder.hpp"
+#include "src/train/run_files.hpp"
 #include "temper/core/json_field.hpp"
 #include "temper/core/log.hpp"
 
@@ -22,18 +22,7 @@ constexpr int64_t kMostSteps = int64_t{1} << 50;
 
 fs::path checkpoints_in(const fs::path& output_dir) { return output_dir / "checkpoints"; }
 
-// By step, the newest first.
-std::map<int64_t, fs::path, std::greater<>> list_checkpoints(const fs::path& output_dir) {
-  std::map<int64_t, fs::path, std::greater<>> found;
-  std::error_code none_yet;
-  for (const fs::directory_entry& entry : fs::directory_iterator(checkpoints_in(output_dir), none_yet)) {
-    const std::string name = entry.path().filename();
-    int64_t step = 0;
-    std::from_chars(name.data() + name.find('-') + 1, name.data() + name.size(), step);
-    if (name == fmt::format("step-{}", step)) found[step] = entry.path();
-  }
-  return found;
-}
+auto list_checkpoints(const fs::path& output_dir) { return numbered_folders(checkpoints_in(output_dir), "step"); }
 
 // What a killed job left half written or half removed.
 void remove_leftovers(const fs::path& output_dir) {
@@ -205,7 +194,7 @@ fs::path save_checkpoint(const fs::path& output_dir, const CheckpointInfo& info,
                          int64_t spared_step) {
   const Range range("checkpoint");
   const int64_t step = info.progress.steps;
-  fs::path whole = checkpoints_in(output_dir) / fmt::format("step-{}", step);
+  fs::path whole = numbered_folder(checkpoints_in(output_dir), "step", step);
   const fs::path partial = checkpoints_in(output_dir) / fmt::format(".step-{}.partial", step);
   const bool first = world::rank() == 0;
   const auto on_all_ranks = [&](std::string_view what, const std::function<void()>& work) {

@@ -1,15 +1,13 @@
 #include <algorithm>
-#include <charconv>
-#include <map>
 
+#include "src/train/run_files.hpp"
 #include "temper/core/log.hpp"
 #include "temper/train/served_model.hpp"
 
 namespace temper {
 namespace {
 
-// As RunFolder leaves it while a new run is yet to replace final/.
-bool has_earlier_final(const fs::path& folder) { return fs::exists(folder / "final-is-from-an-earlier-run"); }
+bool has_earlier_final(const fs::path& folder) { return fs::exists(folder / kStaleMarker); }
 
 bool has_final(const fs::path& folder) {
   std::error_code unreadable;
@@ -44,38 +42,26 @@ std::optional<FinishedRun> run_in_output_dir(const Config& config) {
         "anyway, give it as lora.init_from or model.path, with another output_dir",
         folder.string(), final_folder.string());
   }
-  if (!fs::exists(folder / "config.toml")) {
+  if (!fs::exists(folder / kConfigFile)) {
     log::warn("{} has no config.toml, so nothing shows that final/ is this job's", folder.string());
     return FinishedRun{final_folder, config};
   }
-  FinishedRun run{final_folder, load_config(folder / "config.toml", {})};
+  FinishedRun run{final_folder, load_config(folder / kConfigFile, {})};
   std::vector<ConfigDifference> differences = job_differences(run.config, config);
   std::erase_if(differences, std::not_fn(names_the_model));
   if (differences.empty()) return run;
   throw InputError("output_dir = {} holds another job ({}). To use its result, give {} as the config", folder.string(),
-                   in_words(differences), (folder / "config.toml").string());
-}
-
-// Each runs/<name>-N with a result, by falling N.
-std::map<int64_t, fs::path, std::greater<>> numbered_results(const std::string& name) {
-  std::map<int64_t, fs::path, std::greater<>> folders;
-  std::error_code no_runs;
-  for (const fs::directory_entry& entry : fs::directory_iterator("runs", no_runs)) {
-    const std::string folder = entry.path().filename();
-    int64_t number = 0;
-    std::from_chars(folder.data() + folder.rfind('-') + 1, folder.data() + folder.size(), number);
-    if (folder == fmt::format("{}-{}", name, number) && has_final(entry.path())) folders[number] = entry.path();
-  }
-  return folders;
+                   in_words(differences), (folder / kConfigFile).string());
 }
 
 std::optional<FinishedRun> newest_numbered_run(const Config& config, const std::string& name) {
   std::optional<FinishedRun> found;
   std::vector<std::pair<fs::path, std::string>> unlike;  // newest first, with how
-  for (const auto& [number, folder] : numbered_results(name)) {
+  for (const auto& [number, folder] : numbered_folders("runs", name)) {
+    if (!has_final(folder)) continue;
     try {
       if (has_earlier_final(folder)) throw InputError("its final/ is from an earlier run");
-      FinishedRun run{folder / "final", load_config(folder / "config.toml", {})};
+      FinishedRun run{folder / "final", load_config(folder / kConfigFile, {})};
       const std::vector<ConfigDifference> differences = job_differences(run.config, config);
       const bool same_job = std::ranges::all_of(differences, names_the_data);
       if (same_job || (!found && std::ranges::none_of(differences, names_the_model))) found = std::move(run);

@@ -3,21 +3,16 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <charconv>
 #include <cstring>
-#include <set>
 
 #include "src/train/checkpoint.hpp"
 #include "src/train/replace_folder.hpp"
+#include "src/train/run_files.hpp"
 #include "temper/core/error.hpp"
 #include "temper/core/log.hpp"
 
 namespace temper {
 namespace {
-
-constexpr const char* kConfigFile = "config.toml";
-// An overwriting run leaves the earlier final/ in place until its own is whole. This file says so meanwhile.
-constexpr const char* kStaleMarker = "final-is-from-an-earlier-run";
 
 bool is_finished(const fs::path& folder) {
   return fs::exists(fs::symlink_status(folder / kFinalFolder)) && !fs::exists(folder / kStaleMarker);
@@ -39,23 +34,6 @@ std::string difference_from(const fs::path& folder, const Config& config) {
   } catch (const InputError& error) {
     return error.what();
   }
-}
-
-// The N of each runs/<name>-N, highest first.
-std::set<int64_t, std::greater<>> run_numbers(const std::string& name) {
-  std::set<int64_t, std::greater<>> numbers;
-  std::error_code no_runs_yet;
-  for (const fs::directory_entry& entry : fs::directory_iterator("runs", no_runs_yet)) {
-    const std::string folder = entry.path().filename();
-    int32_t number = 0;
-    std::from_chars(folder.data() + folder.rfind('-') + 1, folder.data() + folder.size(), number);
-    if (number > 0 && folder == fmt::format("{}-{}", name, number)) numbers.insert(number);
-  }
-  return numbers;
-}
-
-fs::path numbered_folder(const std::string& name, int64_t number) {
-  return fs::path("runs") / fmt::format("{}-{}", name, number);
 }
 
 }  // namespace
@@ -92,8 +70,7 @@ RunFolder::RunFolder(Config config, std::string name) : config_(std::move(config
     if (holds_a_run(config_.output_dir)) take_configured();
     return;
   }
-  for (const int64_t number : run_numbers(name_)) {
-    const fs::path folder = numbered_folder(name_, number);
+  for (const auto& [number, folder] : numbered_folders("runs", name_)) {
     if (fs::exists(folder / kFinalFolder) || !difference_from(folder, config_).empty()) continue;
     if (try_take(folder) && !is_finished(folder)) return;
   }
@@ -107,9 +84,9 @@ fs::path RunFolder::unfinished_run() const {
 void RunFolder::begin(const fs::path& resumed_from) {
   if (!lock_ && !config_.output_dir.empty()) take_configured();
   if (!lock_) {
-    const auto numbers = run_numbers(name_);
-    int64_t number = numbers.empty() ? 1 : *numbers.begin() + 1;
-    while (!try_take(numbered_folder(name_, number)) || holds_a_run(path_))
+    const auto taken = numbered_folders("runs", name_);
+    int64_t number = taken.empty() ? 1 : taken.begin()->first + 1;
+    while (!try_take(numbered_folder("runs", name_, number)) || holds_a_run(path_))
       ++number;  // another process may be taking it
   }
 

@@ -45,8 +45,7 @@ LoadedModel::LoadedModel(const ServedModel& model, MeshShape shape, int64_t long
   PlannedJob job{model.config,
                  model.spec(device_.dtype),
                  shape,
-                 {backend.name, backend.traits, backend.memory_bytes, host_memory_bytes() / world::local_size(),
-                  backend.cuda_device < 0}};
+                 target_of(backend)};
   job.model.longest_example = longest_example;
   check_tensor_degree(job.model, shape.tensor);
   const auto fitting_plan = [&] {

@@ -166,8 +166,7 @@ Ending train_on_mesh(const Config& as_given, MeshShape shape, const std::string&
   PlannedJob job{config,
                  choose_model(config, base.config, device.dtype, adapter),
                  shape,
-                 {backend.name, backend.traits, backend.memory_bytes, host_memory_bytes() / world::local_size(),
-                  backend.cuda_device < 0}};
+                 target_of(backend)};
   check_tensor_degree(job.model, shape.tensor);
   require_fit(job, plan_without_data(job));
 

@@ -18,6 +18,9 @@ struct PlanTarget {
   bool is_host = false;    // the device is the CPU, so the two are the same memory
 };
 
+// This rank's own.
+PlanTarget target_of(const Backend& backend);
+
 // All that a plan follows from, but the data.
 struct PlannedJob {
   Config config;
