@@ -29,7 +29,8 @@ unity_objects = $(foreach folder,$(sort $(dir $2)),$(eval $1/$(folder)unity.o: $
 SOURCES := $(filter-out src/cli/main.cpp src/cli/version.cpp,$(wildcard src/*/*.cpp))
 OBJECTS := $(call objects_of,$(BUILD),$(SOURCES))
 TEST_SOURCES ?= $(wildcard test/unit/*.cpp test/e2e/*.cpp)
-TEST_SUPPORT := $(call objects_of,$(BUILD),$(wildcard test/support/*.cpp))
+TEST_SUPPORT := $(BUILD)/test/support/main.cpp.o \
+  $(call objects_of,$(BUILD),$(filter-out %/main.cpp,$(wildcard test/support/*.cpp)))
 
 # Each part adds to OBJECTS and LDLIBS, and to the `test` target.
 include $(sort $(wildcard mk/*.mk))

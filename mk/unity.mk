@@ -3,7 +3,7 @@
 
 # Each source is included, so file-local names meet, and its anonymous namespace counts as a header's.
 UNITY_SOURCES = -Wno-shadow -Wshadow=local -Wno-subobject-linkage \
-  $(addprefix -include ,$(filter-out %/main.cpp,$(filter %.cpp,$^)) $(filter %/main.cpp,$^)) -x c++ -c /dev/null -o $@
+  $(addprefix -include ,$(filter %.cpp,$^)) -x c++ -c /dev/null -o $@
 
 $(BUILD)/%/unity.o:
 	@mkdir -p $(@D)

@@ -161,7 +161,8 @@ Plan plan_frozen(const PlannedJob& job, int64_t wanted, int64_t least, DataExten
 }  // namespace
 
 PlanTarget target_of(const Backend& backend) {
-  return {backend.name, backend.traits, backend.memory_bytes, host_memory_bytes() / world::local_size(), backend.cuda_device < 0};
+  return {backend.name, backend.traits, backend.memory_bytes, host_memory_bytes() / world::local_size(),
+          backend.cuda_device < 0};
 }
 
 Plan dry_run(const PlannedJob& job, const Layout& layout, int rank) {

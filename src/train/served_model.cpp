@@ -42,10 +42,7 @@ LoadedModel::LoadedModel(const ServedModel& model, MeshShape shape, int64_t long
     : device_(open_device(model.config)) {
   const bool alone = shape.ranks() == 1;
   Backend& backend = device_.backend;
-  PlannedJob job{model.config,
-                 model.spec(device_.dtype),
-                 shape,
-                 target_of(backend)};
+  PlannedJob job{model.config, model.spec(device_.dtype), shape, target_of(backend)};
   job.model.longest_example = longest_example;
   check_tensor_degree(job.model, shape.tensor);
   const auto fitting_plan = [&] {

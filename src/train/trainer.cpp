@@ -163,10 +163,7 @@ Ending train_on_mesh(const Config& as_given, MeshShape shape, const std::string&
   announce_device(device);
 
   const Backend& backend = device.backend;
-  PlannedJob job{config,
-                 choose_model(config, base.config, device.dtype, adapter),
-                 shape,
-                 target_of(backend)};
+  PlannedJob job{config, choose_model(config, base.config, device.dtype, adapter), shape, target_of(backend)};
   check_tensor_degree(job.model, shape.tensor);
   require_fit(job, plan_without_data(job));
 
