@@ -12,8 +12,9 @@ constexpr int kCachedThreads = 128;  // and keys in a tile
 // Bytes:  each query head reads its keys and values once, and a group's heads share them through L2. For one token
 //         of Llama 3.1 8B after 4096, a layer's are 17 MB. With only a block for each head, latency limits it.
 // Launch: a block for each head of each query. A thread scores one key of a tile, then sums columns of the values.
+//         There are few blocks, so the compiler need not spill registers to fit more of them.
 template <class T, int N>
-__global__ void __launch_bounds__(kCachedThreads)
+__global__ void __launch_bounds__(kCachedThreads, 1)
     cached_attention_kernel(T* __restrict__ out, const T* __restrict__ qkv, const T* __restrict__ cache, int past,
                             Heads heads, float scale) {
   __shared__ float weights[kCachedThreads];
