@@ -20,7 +20,9 @@ constexpr int64_t kMaxPositions = std::numeric_limits<int32_t>::max();
 const FamilyFacts& read_family(const JsonField& fields) {
   const auto* facts = std::ranges::find(kFamilies, fields["model_type"].text(""), &FamilyFacts::model_type);
   if (facts == kFamilies.end()) {
-    fields["model_type"].refuse(R"(Temper trains "llama", "mistral", "qwen2" and "qwen3" models)");
+    const JsonField names = fields["architectures"];
+    fields["model_type"].refuse(R"(Temper trains "llama", "mistral", "qwen2" and "qwen3" models)" +
+                                (names ? ", not the architecture " + describe_json(names.json()) : ""));
   }
   if (const JsonField names = fields["architectures"]) {
     if (!names.json().is_array()) names.refuse("expected a list of names");

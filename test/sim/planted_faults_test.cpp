@@ -20,7 +20,7 @@ TEST_CASE("planted faults: each is caught in a training run that passes without 
 
   {
     INFO("without its barrier, RMSNorm's weight gradient reads shared memory that is not yet written");
-    const RunResult run = run_with_fault(tiny, "skip-barrier:add_column_sums_kernel");
+    const RunResult run = run_with_fault(tiny, "skip-barrier:add_partial_sums_kernel");
     CHECK_MESSAGE(std::isnan(run.metric("grad_norm").at(0)), run.err);
   }
   {

@@ -12,6 +12,10 @@ namespace {
 // proportion to its gradient. With the usual one, the rounding of a gradient near zero would decide a whole step.
 const Words kSimulatedJob{"memory.tokens_per_pass=70", "optimizer.lr=0.5", "optimizer.eps=1"};
 
+// A bf16 weight with no master moves by whole ulps, and a norm's ulp is more than its usual update, so that one toss of
+// the rounding would decide the comparison. Here only the last step moves the weights, and by many ulps.
+const Words kOneLargeUpdate{"lr_scheduler.warmup_steps=1", "optimizer.lr=40", "optimizer.weight_decay=0"};
+
 }  // namespace
 
 TEST_CASE("training: whole runs in the simulator match the CPU's") {
@@ -36,7 +40,7 @@ TEST_CASE("training: whole runs in the simulator match the CPU's") {
     INFO("case ", &row - cases, ", ", row.path);
     TinyRun tiny(row.tied);
     fs::path start = tiny.model();
-    Words job = kSimulatedJob + row.job;
+    Words job = kSimulatedJob + row.job + (row.bf16 && row.adapter.empty() ? kOneLargeUpdate : Words());
     if (!row.adapter.empty()) {
       start = tiny.train(row.adapter).folder / "final";
       job.push_back("lora.init_from=" + start.string());
