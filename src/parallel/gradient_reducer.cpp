@@ -45,7 +45,7 @@ void GradientReducer::acquire(int unit) {
 
 void GradientReducer::release(int unit, bool complete) {
   if (!window_) {
-    if (complete) sum_replicas(unit);
+    if (complete) completed(unit);
     return;
   }
   for (const ParameterGroup* group : groups_[unit]) group->show_gradients({}, 0);
@@ -65,6 +65,7 @@ void GradientReducer::release(int unit, bool complete) {
 }
 
 void GradientReducer::end_step() const {
+  for (int unit = 0; mesh_.replicas.blocks() && unit < std::ssize(groups_); ++unit) sum_replicas(unit);
   if (mesh_.replicas.size() > 1) handoff_(Stream::communication, Stream::compute);
   // Of a weight that every rank of the tensor group holds whole, each has a term of the gradient.
   for (const auto& groups : groups_) {
@@ -100,7 +101,12 @@ void GradientReducer::collect() {
   in_flight_.reset();
   summed_[arrived.end]->make_wait(Stream::compute);
   for (const Term& term : terms(arrived.unit, arrived.end)) ops_.add(term.group->gradient, own_shard(term));
-  if (arrived.complete) sum_replicas(arrived.unit);
+  if (arrived.complete) completed(arrived.unit);
+}
+
+// With nothing to overlap, an early sum would only make every rank wait for the slowest in each block.
+void GradientReducer::completed(int unit) const {
+  if (!mesh_.replicas.blocks()) sum_replicas(unit);
 }
 
 void GradientReducer::sum_replicas(int unit) const {

@@ -41,6 +41,7 @@ class GradientReducer {
   std::vector<Term> terms(int unit, int end) const;
   Tensor own_shard(const Term& term) const;
   void collect();
+  void completed(int unit) const;
   void sum_replicas(int unit) const;
 
   Ops& ops_;

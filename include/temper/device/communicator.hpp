@@ -29,6 +29,7 @@ class Communicator {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  bool blocks() const { return library_ == Library::mpi; }  // the host waits in each call, so nothing overlaps it
 
   // x = the sum of every rank's x, with the same bits on each.  fp32 or bf16.
   void all_reduce(Tensor x, Stream stream) const;
