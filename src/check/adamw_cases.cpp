@@ -25,32 +25,6 @@ struct AdamWForm {
   DType gradient = DType::f32;
 };
 
-// What stochastic rounding with these 16 bits of noise can make of a number in want's range.
-Expected rounded_with_noise(Expected want, uint64_t noise) {
-  const auto round = [&](double x) {
-    return widen(round_to_bf16_stochastic(static_cast<float>(x), static_cast<uint32_t>(noise)));
-  };
-  const double low = round(want.value - want.slack);
-  const double high = round(want.value + want.slack);
-  return {(low + high) / 2, (high - low) / 2};
-}
-
-struct AdamWElement {
-  Expected weight;
-  Expected m;
-  Expected v;
-};
-
-// torch.optim.AdamW after clip_grad_norm_.
-AdamWElement reference_adamw(const AdamWSettings& s, double squared_norm, double weight, double m, double v, double g) {
-  if (s.clip_norm > 0) g *= std::min(1.0, s.clip_norm / (std::sqrt(squared_norm) + 1e-6));
-  const Expected new_m = term(s.beta1 * m) + term((1 - s.beta1) * g);
-  const Expected new_v = term(s.beta2 * v) + term((1 - s.beta2) * g * g);
-  const double root = std::sqrt(new_v.value / (1 - std::pow(s.beta2, s.step))) + s.eps;
-  const Expected change = new_m * (s.learning_rate / (1 - std::pow(s.beta1, s.step)) / root);
-  return {term(weight * (1 - s.learning_rate * s.weight_decay)) - change, new_m, new_v};
-}
-
 void check_adamw(Fixture& f, const AdamWCase& c, const AdamWForm& form) {
   const AdamWSettings settings{0.01, 0.9, 0.95, 1e-8, 0.1, c.clip_norm, c.step};
   const AdamWUpdate update(settings, f.next_key(), kFirstIndex);

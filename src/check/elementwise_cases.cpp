@@ -81,17 +81,12 @@ struct SwigluCase {
   bool in_place = false;
 };
 
-double logistic(double x) { return 1 / (1 + std::exp(-x)); }
-
 void check_swiglu(Fixture& f, const SwigluCase& c) {
   const ConstTensor gate_up = f.input("gate_up", f.dtype(), f.random({c.rows, 2 * c.width}, c.bound));
   const Tensor y = f.output("y", f.dtype(), {c.rows, c.width});
   const Values in = f.read(gate_up);
   f.ops().swiglu(y, gate_up);
-  f.expect(y, [&](int64_t n, int64_t i) {
-    const double gate = in(n, i);
-    return exponential_term(gate * logistic(gate), std::abs(gate)) * in(n, c.width + i);
-  });
+  f.expect(y, [&](int64_t n, int64_t i) { return reference_swiglu(in, n, i); });
 }
 
 void check_swiglu_backward(Fixture& f, const SwigluCase& c) {
@@ -103,13 +98,7 @@ void check_swiglu_backward(Fixture& f, const SwigluCase& c) {
   const Values in = f.read(gate_up);
   const Values upstream = f.read(dy);
   f.ops().swiglu_backward(d, dy, gate_up);
-  f.expect(d, [&](int64_t n, int64_t col) {
-    const int64_t i = col % c.width;
-    const double gate = in(n, i);
-    const Expected s = exponential_term(logistic(gate), std::abs(gate));
-    if (col >= c.width) return s * gate * upstream(n, i);
-    return (s + s * gate - s * gate * s.value) * in(n, c.width + i) * upstream(n, i);
-  });
+  f.expect(d, [&](int64_t n, int64_t col) { return reference_swiglu_backward(upstream, in, n, col); });
 }
 
 struct DropoutCase {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "src/check/expected.hpp"
+#include "temper/check/references.hpp"
 #include "temper/device/ops.hpp"
 
 namespace temper::check {

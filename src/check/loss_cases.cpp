@@ -1,5 +1,4 @@
 // cross_entropy and add_sum.
-#include <algorithm>
 #include <limits>
 
 #include "src/check/table.hpp"
@@ -19,14 +18,6 @@ struct CrossEntropyCase {
   float gradient_scale = 0.3F;
 };
 
-double log_sum_exp(const Values& x, int64_t row) {
-  double top = x(row, 0);
-  for (int64_t i = 0; i < x.shape.cols; ++i) top = std::max(top, x(row, i));
-  double sum = 0;
-  for (int64_t i = 0; i < x.shape.cols; ++i) sum += std::exp(x(row, i) - top);
-  return top + std::log(sum);
-}
-
 void check_cross_entropy(Fixture& f, const CrossEntropyCase& c) {
   const std::vector<int32_t> targets = f.random_indices(c.shape.rows, c.shape.cols);
   Values start = f.random(c.shape, c.bound, c.centre);
@@ -38,13 +29,10 @@ void check_cross_entropy(Fixture& f, const CrossEntropyCase& c) {
 
   std::vector<double> lse(c.shape.rows);
   for (int64_t n = 0; n < c.shape.rows; ++n) lse[n] = log_sum_exp(x, n);
-  f.expect(losses, [&](int64_t /*row*/, int64_t n) {
-    return Expected{lse[n] - x(n, targets[n]), kFloatError * (1 + (std::abs(lse[n]) + std::abs(x(n, targets[n]))) / 8)};
-  });
+  f.expect(losses, [&](int64_t /*row*/, int64_t n) { return reference_loss(x(n, targets[n]), lse[n]); });
   if (c.gradient_scale == 0) return f.expect_same(logits, x);
   f.expect(logits, [&](int64_t n, int64_t i) {
-    const Expected p = exponential_term(std::exp(x(n, i) - lse[n]), std::abs(x(n, i)) + std::abs(lse[n]));
-    return (p - term(i == targets[n] ? 1 : 0)) * c.gradient_scale;
+    return reference_loss_gradient(x(n, i), lse[n], i == targets[n]) * c.gradient_scale;
   });
 }
 

@@ -15,25 +15,6 @@ constexpr float kNf4Infinity = std::numeric_limits<float>::infinity();
 
 Shape one_for_each(int64_t count, int64_t block) { return {1, ceil_div(count, block)}; }
 
-struct CodedBlocks {
-  std::vector<float> absmax;
-  std::vector<int> codes;
-};
-
-// Each block's absmax, and for each value the number of the book's midpoints that lie below it.
-CodedBlocks reference_codes(std::span<const float> x, int64_t block, std::span<const float> book) {
-  CodedBlocks coded{std::vector<float>(ceil_div(std::ssize(x), block)), std::vector<int>(x.size())};
-  for (int64_t i = 0; i < std::ssize(x); ++i) {
-    float& largest = coded.absmax[i / block];
-    if (std::isnan(x[i]) || std::abs(x[i]) > largest) largest = std::abs(x[i]);
-  }
-  for (int64_t i = 0; i < std::ssize(x); ++i) {
-    const float share = x[i] * (1.0F / std::max(coded.absmax[i / block], 1e-38F));
-    for (size_t j = 1; j < book.size() && share > (book[j - 1] + book[j]) / 2; ++j) ++coded.codes[i];
-  }
-  return coded;
-}
-
 struct QuantizeCase {
   Purpose why;
   int64_t count;

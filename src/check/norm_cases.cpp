@@ -13,16 +13,6 @@ struct NormCase {
   float bound = 2;
 };
 
-std::vector<double> reference_rstd(const Values& x) {
-  std::vector<double> rstd(x.shape.rows);
-  for (int64_t n = 0; n < x.shape.rows; ++n) {
-    double squares = 0;
-    for (int64_t i = 0; i < x.shape.cols; ++i) squares += x(n, i) * x(n, i);
-    rstd[n] = 1 / std::sqrt(squares / static_cast<double>(x.shape.cols) + kNormEps);
-  }
-  return rstd;
-}
-
 void check_rmsnorm(Fixture& f, const NormCase& c) {
   const Tensor x = f.in_out("x", f.dtype(), f.random(c.shape, c.bound));
   const ConstTensor skip = c.all_operands ? f.input("skip", f.dtype(), f.random(c.shape, c.bound)) : ConstTensor();
@@ -36,7 +26,7 @@ void check_rmsnorm(Fixture& f, const NormCase& c) {
 
   f.expect(x, [&](int64_t n, int64_t i) { return exactly(old(n, i) + added(n, i)); });
   const Values stored = f.read(x);
-  const std::vector<double> want = reference_rstd(stored);
+  const std::vector<double> want = reference_rstd(stored, kNormEps);
   f.expect(rstd, [&](int64_t /*row*/, int64_t n) { return term(want[n]); });
   f.expect(y, [&](int64_t n, int64_t i) { return term(stored(n, i) * want[n] * w[i]); });
 
@@ -52,7 +42,7 @@ void check_rmsnorm_backward(Fixture& f, const NormCase& c) {
   const auto [rows, cols] = c.shape;
   const ConstTensor x = f.input("x", f.dtype(), f.random(c.shape, c.bound));
   const Values in = f.read(x);
-  const std::vector<double> exact_rstd = reference_rstd(in);
+  const std::vector<double> exact_rstd = reference_rstd(in, kNormEps);
   Values r({1, rows});
   for (int64_t n = 0; n < rows; ++n) r.cells[n] = static_cast<float>(exact_rstd[n]);
   const ConstTensor rstd = f.input("rstd", DType::f32, r);

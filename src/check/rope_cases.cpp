@@ -33,11 +33,7 @@ class Rotation {
 
   // Element (n, col) of x, rotated forward (direction 1) or back (-1).
   Expected of(const Values& x, int64_t n, int64_t col, double direction) const {
-    const int64_t i = col % half_;
-    const double cos = angles_(positions_[n], i);
-    const double sin = angles_(positions_[n], half_ + i) * direction;
-    const bool first_half = col % (2 * half_) < half_;
-    return term(x(n, col) * cos) + (first_half ? term(-x(n, col + half_) * sin) : term(x(n, col - half_) * sin));
+    return reference_rotation(x, n, col, angles_, positions_[n], direction);
   }
 
  private:

@@ -1,4 +1,4 @@
-#include "src/profiler/ceilings.hpp"
+#include "temper/profiler/ceilings.hpp"
 
 #include <algorithm>
 #include <functional>

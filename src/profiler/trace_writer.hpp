@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "src/profiler/ceilings.hpp"
 #include "src/profiler/recording.hpp"
+#include "temper/profiler/ceilings.hpp"
 #include "temper/profiler/profiler.hpp"
 
 namespace temper::recording {

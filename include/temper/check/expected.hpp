@@ -37,6 +37,12 @@ inline Expected exponential_term(double value, double argument_size) {
   return {value, kFloatError * std::abs(value) * (1 + argument_size / 8)};
 }
 
+// The slack, and half the distance between neighbouring numbers of the dtype.
+double tolerance_in(DType dtype, Expected want);
+
+// More than 1 if `got` is wrong.
+double share_of_tolerance(DType dtype, double got, Expected want);
+
 // A matrix on the host.
 template <class T>
 struct Grid {

@@ -1,0 +1,92 @@
+#include "temper/check/references.hpp"
+
+#include <algorithm>
+
+namespace temper::check {
+namespace {
+
+double logistic(double x) { return 1 / (1 + std::exp(-x)); }
+
+}  // namespace
+
+std::vector<double> reference_rstd(const Values& x, double eps) {
+  std::vector<double> rstd(x.shape.rows);
+  for (int64_t n = 0; n < x.shape.rows; ++n) {
+    double squares = 0;
+    for (int64_t i = 0; i < x.shape.cols; ++i) squares += x(n, i) * x(n, i);
+    rstd[n] = 1 / std::sqrt(squares / static_cast<double>(x.shape.cols) + eps);
+  }
+  return rstd;
+}
+
+Expected reference_rotation(const Values& x, int64_t n, int64_t col, const Values& angles, int64_t position,
+                            double direction) {
+  const int64_t half = angles.shape.cols / 2;
+  const double cos = angles(position, col % half);
+  const double sin = angles(position, half + col % half) * direction;
+  const bool first_half = col % (2 * half) < half;
+  return term(x(n, col) * cos) + (first_half ? term(-x(n, col + half) * sin) : term(x(n, col - half) * sin));
+}
+
+Expected reference_swiglu(const Values& gate_up, int64_t n, int64_t i) {
+  const double gate = gate_up(n, i);
+  return exponential_term(gate * logistic(gate), std::abs(gate)) * gate_up(n, gate_up.shape.cols / 2 + i);
+}
+
+Expected reference_swiglu_backward(const Values& dy, const Values& gate_up, int64_t n, int64_t col) {
+  const int64_t width = dy.shape.cols;
+  const int64_t i = col % width;
+  const double gate = gate_up(n, i);
+  const Expected s = exponential_term(logistic(gate), std::abs(gate));
+  if (col >= width) return s * gate * dy(n, i);
+  return (s + s * gate - s * gate * s.value) * gate_up(n, width + i) * dy(n, i);
+}
+
+double log_sum_exp(const Values& x, int64_t row) {
+  double top = x(row, 0);
+  for (int64_t i = 0; i < x.shape.cols; ++i) top = std::max(top, x(row, i));
+  double sum = 0;
+  for (int64_t i = 0; i < x.shape.cols; ++i) sum += std::exp(x(row, i) - top);
+  return top + std::log(sum);
+}
+
+Expected reference_loss(double target_logit, double lse) {
+  return {lse - target_logit, kFloatError * (1 + (std::abs(lse) + std::abs(target_logit)) / 8)};
+}
+
+Expected reference_loss_gradient(double logit, double lse, bool is_target) {
+  return exponential_term(std::exp(logit - lse), std::abs(logit) + std::abs(lse)) - term(is_target ? 1 : 0);
+}
+
+AdamWElement reference_adamw(const AdamWSettings& s, double squared_norm, double weight, double m, double v, double g) {
+  if (s.clip_norm > 0) g *= std::min(1.0, s.clip_norm / (std::sqrt(squared_norm) + 1e-6));
+  const Expected new_m = term(s.beta1 * m) + term((1 - s.beta1) * g);
+  const Expected new_v = term(s.beta2 * v) + term((1 - s.beta2) * g * g);
+  const double root = std::sqrt(new_v.value / (1 - std::pow(s.beta2, s.step))) + s.eps;
+  const Expected change = new_m * (s.learning_rate / (1 - std::pow(s.beta1, s.step)) / root);
+  return {term(weight * (1 - s.learning_rate * s.weight_decay)) - change, new_m, new_v};
+}
+
+Expected rounded_with_noise(Expected want, uint64_t noise) {
+  const auto round = [&](double x) {
+    return widen(round_to_bf16_stochastic(static_cast<float>(x), static_cast<uint32_t>(noise)));
+  };
+  const double low = round(want.value - want.slack);
+  const double high = round(want.value + want.slack);
+  return {(low + high) / 2, (high - low) / 2};
+}
+
+CodedBlocks reference_codes(std::span<const float> x, int64_t block, std::span<const float> book) {
+  CodedBlocks coded{std::vector<float>(ceil_div(std::ssize(x), block)), std::vector<int>(x.size())};
+  for (int64_t i = 0; i < std::ssize(x); ++i) {
+    float& largest = coded.absmax[i / block];
+    if (std::isnan(x[i]) || std::abs(x[i]) > largest) largest = std::abs(x[i]);
+  }
+  for (int64_t i = 0; i < std::ssize(x); ++i) {
+    const float share = x[i] * (1.0F / std::max(coded.absmax[i / block], 1e-38F));
+    for (size_t j = 1; j < book.size() && share > (book[j - 1] + book[j]) / 2; ++j) ++coded.codes[i];
+  }
+  return coded;
+}
+
+}  // namespace temper::check
