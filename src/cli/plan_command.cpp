@@ -39,6 +39,8 @@ Supposition take_supposition(Arguments& arguments) {
   if (const auto tflops = take_number(arguments, "--tflops", 1e-6, 1e6)) machine.flops_per_second = *tflops * 1e12;
   if (const auto link = take_size(arguments, "--link", "50GB"))
     machine.link_bytes_per_second = static_cast<double>(*link);
+  if (const auto bandwidth = take_size(arguments, "--bandwidth", "3TB"))
+    machine.memory_bytes_per_second = static_cast<double>(*bandwidth);
   return machine;
 }
 
@@ -47,7 +49,50 @@ std::string format_flops(double flops) {
   return flops >= 1e12 ? fmt::format("{:.3g} TFLOP", flops / 1e12) : fmt::format("{:.3g} GFLOP", flops / 1e9);
 }
 
-void print_plan_json(const Forecast& forecast) {
+std::vector<OpFloor> floors_of(const Forecast& forecast) {
+  return op_floors(forecast.step.ops, forecast.flops_per_second, forecast.memory_bytes_per_second);
+}
+
+const char* bound_of(const OpFloor& floor) { return floor.compute_bound ? "compute" : "memory"; }
+
+void add_ops_json(Json& out, const Forecast& forecast) {
+  const std::vector<OpFloor> floors = floors_of(forecast);
+  for (const OpFloor& floor : floors) {
+    Json& row = out["ops"].emplace_back();
+    row["op"] = floor.op;
+    row["bound"] = bound_of(floor);
+    row["calls"] = floor.calls;
+    row["flops"] = floor.cost.flops;
+    row["bytes"] = floor.cost.bytes;
+    row["floor_seconds"] = floor.seconds;
+  }
+  const double seconds = total_of(floors).seconds;
+  out["assumed_memory_bytes_per_second"] = forecast.memory_bytes_per_second;
+  out["floor_step_seconds"] = seconds;
+  out["most_tokens_per_second"] = static_cast<double>(forecast.step.tokens) / seconds;
+}
+
+void print_ops_table(const Forecast& forecast) {
+  const std::vector<OpFloor> floors = floors_of(forecast);
+  const OpFloor total = total_of(floors);
+  const auto row = [&](const OpFloor& floor, std::string_view bound) {
+    fmt::print("  {:<20}{:<8}{:>10}{:>14.1f}{:>11.2f}{:>11.2f}{:>7.1f}%\n", floor.op, bound, format_count(floor.calls),
+               floor.cost.flops / 1e9, floor.cost.bytes / 1e9, floor.seconds * 1e3,
+               100 * floor.seconds / total.seconds);
+  };
+  fmt::print("\nOps of the fullest step{}, recomputation included, at {}/s and {:.4g} GB/s\n",
+             forecast.job.mesh.ranks() > 1 ? " on a rank, without collectives" : "",
+             format_flops(forecast.flops_per_second), forecast.memory_bytes_per_second / 1e9);
+  fmt::print("  {:<20}{:<8}{:>10}{:>14}{:>11}{:>11}{:>8}\n", "op", "bound", "calls", "GFLOP", "GB", "floor ms",
+             "share");
+  for (const OpFloor& floor : floors) row(floor, bound_of(floor));
+  row(total, "");
+  fmt::print("\nAt those rates, {} tokens take at least {:.4g} s: at most {} tokens/s.\n",
+             format_count(forecast.step.tokens), total.seconds,
+             format_count(std::llround(static_cast<double>(forecast.step.tokens) / total.seconds)));
+}
+
+void print_plan_json(const Forecast& forecast, bool with_ops) {
   const Plan& plan = forecast.plan;
   const MeshShape mesh = forecast.job.mesh;
   const Work& work = forecast.step.work;
@@ -85,6 +130,7 @@ void print_plan_json(const Forecast& forecast) {
   out["assumed_flops_per_second"] = forecast.flops_per_second;
   out["assumed_link_bytes_per_second"] = forecast.link_bytes_per_second;
   out["estimated_step_seconds"] = forecast.step_seconds();
+  if (with_ops) add_ops_json(out, forecast);
   fmt::print("{}\n", dump_json(out, 2));
 }
 
@@ -172,8 +218,16 @@ void print_plan_text(const Forecast& forecast) {
 
 int run_plan(Arguments& arguments) {
   const bool json = arguments.take_flag("--json");
+  const bool ops = arguments.take_flag("--ops");
   const Supposition machine = take_supposition(arguments);
-  (json ? print_plan_json : print_plan_text)(forecast_run(arguments.config(), machine));
+  if (machine.memory_bytes_per_second && !ops) throw InputError("--bandwidth counts only with --ops");
+  const Forecast forecast = forecast_run(arguments.config(), machine);
+  if (json) {
+    print_plan_json(forecast, ops);
+  } else {
+    print_plan_text(forecast);
+    if (ops) print_ops_table(forecast);
+  }
   return 0;
 }
 
@@ -184,15 +238,18 @@ const Command kPlanCommand{
     R"(Takes the run's largest step on a back end that computes nothing. Exits 0 whether or not it fits.
 
 Options:
-  --ranks N        plan for mpirun -np N
-  --memory SIZE    each device's memory, in place of this machine's and of memory.limit
-  --tflops X       the rate at which a rank computes, for the estimate of time
-  --link SIZE      what a rank sends in a second, likewise
-  --json           print one JSON object
+  --ranks N         plan for mpirun -np N
+  --memory SIZE     each device's memory, in place of this machine's and of memory.limit
+  --tflops X        the rate at which a rank computes, for the estimate of time
+  --link SIZE       what a rank sends in a second, likewise
+  --ops             add the step's FLOPs and bytes by op, and the least time that they take
+  --bandwidth SIZE  what a device's memory moves in a second, for --ops
+  --json            print one JSON object
 
 Examples:
   ./train plan configs/llama2_7b_qlora.toml device=cuda --memory 8GiB
   ./train plan configs/llama3_1_405b_qlora.toml device=cuda --ranks 8 --json
+  ./train plan configs/llama2_7b_lora.toml device=cuda --ops --tflops 798 --bandwidth 3.35TB
 )",
     run_plan};
 

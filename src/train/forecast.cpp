@@ -21,6 +21,8 @@ constexpr int64_t kMostStandInRows = 1'000'000;
 // Round figures for what is achieved, not for peaks.
 constexpr double kGpuFlops = 500e12;
 constexpr double kCoreFlops = 80e9;
+constexpr double kGpuMemoryBytes = 3e12;
+constexpr double kCoreMemoryBytes = 10e9;
 constexpr double kNvlinkBytes = 300e9;
 constexpr double kNetworkBytes = 50e9;
 constexpr double kSharedMemoryBytes = 5e9;
@@ -70,6 +72,7 @@ void choose_target(Forecast& forecast, const Config& config, const Supposition& 
     const int64_t memory = machine.memory_bytes.value_or(cpu.memory_bytes / machine.ranks);
     target = {cpu.name, cpu.traits, memory, memory, true};
     forecast.flops_per_second = kCoreFlops * threads;
+    forecast.memory_bytes_per_second = kCoreMemoryBytes * threads;
     forecast.link_bytes_per_second = kSharedMemoryBytes;
     return;
   }
@@ -82,6 +85,7 @@ void choose_target(Forecast& forecast, const Config& config, const Supposition& 
   }
   target.memory_bytes = machine.memory_bytes.value_or(target.memory_bytes);
   forecast.flops_per_second = kGpuFlops;
+  forecast.memory_bytes_per_second = kGpuMemoryBytes;
   forecast.link_bytes_per_second = machine.ranks > kGpusInANode ? kNetworkBytes : kNvlinkBytes;
 }
 
@@ -144,6 +148,7 @@ Forecast forecast_run(Config config, const Supposition& machine) {
   choose_target(forecast, config, machine);
   forecast.flops_per_second = machine.flops_per_second.value_or(forecast.flops_per_second);
   forecast.link_bytes_per_second = machine.link_bytes_per_second.value_or(forecast.link_bytes_per_second);
+  forecast.memory_bytes_per_second = machine.memory_bytes_per_second.value_or(forecast.memory_bytes_per_second);
   job.model = choose_model(config, base.config, run_dtype(config, !job.target.is_host), open_initial_adapter(config));
   check_tensor_degree(job.model, job.mesh.tensor);
 

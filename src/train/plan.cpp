@@ -248,8 +248,9 @@ FullestStep fullest_step(const PlannedJob& job, const Layout& layout, const Data
   const Batch batch = pack_batch(dataset, Steps(job, dataset).fullest(), layout.tokens_per_pass, row_multiple,
                                  {0, job.mesh.data_ranks()});
   const WorkCounter counter;
+  const OpCallCounter op_counter;
   engine.step(1, batch, 0);
-  return {batch.tokens, std::ssize(batch.passes), counter.work()};
+  return {batch.tokens, std::ssize(batch.passes), counter.work(), op_counter.calls()};
 }
 
 }  // namespace temper

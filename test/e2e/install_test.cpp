@@ -176,6 +176,7 @@ TEST_CASE("install: bash completes commands, options, configs, keys and choices"
       {"plan test/golden/cases/lora-all/",
        {"<filenames>", "test/golden/cases/lora-all/adapter", "test/golden/cases/lora-all/job.toml"}},
       {"plan demo --r", {"--ranks"}},
+      {"plan demo --o", {"--ops"}},
       {"plan demo --ranks ", {}},
       {"doctor --device ", {"cpu", "cuda"}},
       {"doctor --device=cu", {"cuda"}},

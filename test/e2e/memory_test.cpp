@@ -75,12 +75,42 @@ TEST_CASE("memory: plan needs neither weights, data nor a GPU, and exits 0 when 
   CHECK(text.status == 0);
   check_contains(text.out, {"full rows of 4,096 tokens", "CUDA context", "It does not fit", "method=qlora"});
 
-  for (const Words& bad :
-       {Words{"--ranks", "0"}, Words{"--ranks", "2x"}, Words{"--memory", "80"}, Words{"--tflops", "nan"}}) {
+  for (const Words& bad : {Words{"--ranks", "0"}, Words{"--ranks", "2x"}, Words{"--memory", "80"},
+                           Words{"--tflops", "nan"}, Words{"--bandwidth", "3000"}}) {
     const ProgramResult refused = run_program(Words{"./train", "plan", tiny.config()} + bad);
     CHECK(refused.status == 2);
     check_contains(refused.err, {bad[0], bad[1]});
   }
+  check_contains(run_program({"./train", "plan", tiny.config(), "--bandwidth=3TB"}).err, {"only with --ops"});
+}
+
+TEST_CASE("memory: plan --ops accounts for every FLOP of the step, and gives each call the longer of its two times") {
+  const TinyRun tiny;
+  const auto plan_at = [&](const char* tflops, const char* bandwidth) {
+    return plan_of(tiny, {"--ops", "--tflops", tflops, "--bandwidth", bandwidth, "--ranks=2", "memory.recompute=full"});
+  };
+  const auto sum_of = [](const Json& plan, const char* key) {
+    double sum = 0;
+    for (const Json& row : plan["ops"]) sum += row[key].get<double>();
+    return sum;
+  };
+  const Json slow_memory = plan_at("1e6", "1MB");
+  const double flops =
+      slow_memory["flops_per_step"].get<double>() + slow_memory["recomputed_flops_per_step"].get<double>();
+  const double bytes = sum_of(slow_memory, "bytes");
+  CHECK(sum_of(slow_memory, "flops") == flops);
+  CHECK(slow_memory["floor_step_seconds"].get<double>() == doctest::Approx(bytes / 1e6));
+  CHECK(slow_memory["most_tokens_per_second"].get<double>() ==
+        doctest::Approx(slow_memory["tokens_per_step"].get<double>() * 1e6 / bytes));
+  CHECK(dump_json(slow_memory["ops"]).find("all_gather") == std::string::npos);
+  CHECK(plan_at("1e-6", "1000TB")["floor_step_seconds"].get<double>() == doctest::Approx(flops / 1e6));
+  CHECK_FALSE(plan_of(tiny, {}).contains("ops"));
+
+  // At 3 FLOPs a byte, the adapters' thin products wait for memory and the large ones do not.
+  const ProgramResult text = run_program(
+      {"./train", "plan", tiny.config(), "method=lora", "lora.rank=1", "--ops", "--tflops=3e-3", "--bandwidth=1GB"});
+  check_contains(text.out, {"at 3 GFLOP/s and 1 GB/s", "matmul              compute", "matmul              memory",
+                            "  total", "tokens/s"});
 }
 
 TEST_CASE("memory: every type of optimizer state and gradient ends 200 steps within 1% of fp32's loss") {

@@ -15,6 +15,7 @@ struct Supposition {
   std::optional<int64_t> memory_bytes;
   std::optional<double> flops_per_second;
   std::optional<double> link_bytes_per_second;
+  std::optional<double> memory_bytes_per_second;
 };
 
 // What a run would take, found without its weights or its device. Sizes and work are rank 0's, which are the largest.
@@ -31,6 +32,7 @@ struct Forecast {
   DiskNeed output;
   double flops_per_second = 0;
   double link_bytes_per_second = 0;
+  double memory_bytes_per_second = 0;
   std::vector<std::string> ways_to_fit;
 
   double step_seconds() const;

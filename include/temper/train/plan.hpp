@@ -5,6 +5,7 @@
 
 #include "temper/data/step_schedule.hpp"
 #include "temper/train/engine.hpp"
+#include "temper/train/op_costs.hpp"
 #include "temper/train/work.hpp"
 
 namespace temper {
@@ -69,6 +70,7 @@ struct FullestStep {
   int64_t tokens = 0;  // on all ranks
   int64_t passes = 0;
   Work work;
+  OpCalls ops;
 };
 FullestStep fullest_step(const PlannedJob& job, const Layout& layout, const Dataset& dataset);
 
