@@ -84,6 +84,7 @@ void queue_grid(Grid grid, Arguments arguments) {
     run_grid(grid);
   };
   enqueue(grid.config.stream, traced_kernel(grid.config, grid.kernel, std::move(work)));
+  take_time(grid.config.stream, kKernelSeconds);
 }
 
 }  // namespace

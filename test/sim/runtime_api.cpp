@@ -14,6 +14,7 @@
 // CUDA's headers leave this type open.
 struct CUevent_st {  // NOLINT(readability-identifier-naming)
   temper::sim::Mark recorded;
+  bool keeps_time = false;
 };
 
 namespace sim = temper::sim;
@@ -191,8 +192,8 @@ cudaError_t cudaDeviceSynchronize() {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-  *event = new CUevent_st;
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  *event = new CUevent_st{.keeps_time = (flags & cudaEventDisableTiming) == 0};
   return cudaSuccess;
 }
 
@@ -218,6 +219,16 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   const sim::TracedCall call(sim::Call::event_wait);
   sim::wait_for(event->recorded);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  for (cudaEvent_t event : {start, end}) {
+    if (!event->keeps_time) sim::fail("cudaEventElapsedTime: an event was created without timing");
+    if (event->recorded.stream == nullptr) sim::fail("cudaEventElapsedTime: an event was never recorded");
+    if (!sim::has_finished(event->recorded)) sim::fail("cudaEventElapsedTime: the host has not waited for an event");
+  }
+  *milliseconds = static_cast<float>(1000 * (end->recorded.seconds - start->recorded.seconds));
   return cudaSuccess;
 }
 

@@ -13,6 +13,10 @@ namespace temper::sim {
 // Queues `work` on the stream. It runs as late as it may, and only then can it read and write device memory.
 void enqueue(cudaStream_t stream, std::function<void()> work);
 
+// Makes up a duration for the work just queued, for timing events to measure. A stand-in's work takes no time but this.
+void take_time(cudaStream_t stream, double seconds);
+inline constexpr double kKernelSeconds = 1e-5;  // what each kernel of our own takes
+
 // Whether the range lies inside one device allocation that the host has not released.
 // Ask when queueing work: by the time it runs, the host may have queued the release too.
 bool is_device_range(const void* start, int64_t bytes);

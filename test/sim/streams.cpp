@@ -23,6 +23,7 @@ struct CUstream_st {  // NOLINT(readability-identifier-naming)
 
   std::deque<Item> items;
   int64_t last_ticket = 0;
+  double seconds = 0;  // when all that is queued will be done
   std::atomic<int64_t> finished_ticket = 0;
   std::map<cudaStream_t, int64_t> awaited_by;  // the highest ticket, for each stream that has waited for this one
   int64_t awaited_by_host = 0;
@@ -82,6 +83,7 @@ void push(cudaStream_t handle, Mark awaited, std::function<void()> work) {
   if (awaited.stream != nullptr) {
     int64_t& highest = awaited.stream->awaited_by[&stream];
     highest = std::max(highest, awaited.ticket);
+    stream.seconds = std::max(stream.seconds, awaited.seconds);
   }
   stream.last_ticket = ++streams().tickets;
   stream.items.push_back({stream.last_ticket, awaited, std::move(work)});
@@ -100,7 +102,11 @@ void destroy_stream(cudaStream_t stream) { stream_of(stream).destroyed = true; }
 
 void push_work(cudaStream_t stream, std::function<void()> work) { push(stream, {}, std::move(work)); }
 void push_wait(cudaStream_t stream, Mark awaited) { push(stream, awaited, nullptr); }
-Mark mark_of(cudaStream_t stream) { return {&stream_of(stream), stream_of(stream).last_ticket}; }
+Mark mark_of(cudaStream_t stream) {
+  return {&stream_of(stream), stream_of(stream).last_ticket, stream_of(stream).seconds};
+}
+
+void take_time(cudaStream_t stream, double seconds) { stream_of(stream).seconds += seconds; }
 
 void enqueue(cudaStream_t stream, std::function<void()> work) {
   ++streams().counts.launches;

@@ -12,6 +12,7 @@ namespace temper::sim {
 struct Mark {
   cudaStream_t stream = nullptr;
   int64_t ticket = 0;  // of the last item; tickets rise across all streams
+  double seconds = 0;  // on the stream's made-up clock
 };
 
 cudaStream_t create_stream();
