@@ -6,7 +6,6 @@ Both train LoRA on SmolLM2-135M in fp32 for two steps of 2 x 512 tokens, each in
 import argparse
 import json
 import multiprocessing
-import re
 import tempfile
 from pathlib import Path
 
@@ -15,13 +14,14 @@ from transformers import AutoConfig
 from . import temper, trainer
 from .job import SMOLLM2, Job, Row, write_rows
 from .samples import Lora, chain_rows, write_adapter
+from .timed_runs import peak_resident_bytes
 
 MIB = 1 << 20
 
 
 def peer_peak(job: Job, rows: list[Row]) -> int:
     trainer.train(job, rows)
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return peak_resident_bytes()
 
 
 def compare(work: Path) -> None:

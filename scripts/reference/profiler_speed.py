@@ -20,7 +20,9 @@ from transformers import AutoConfig
 from . import trainer
 from .job import ROOT, SMOLLM2, Job, Row, write_rows
 from .samples import Lora, chain_rows, write_adapter
-from .speed import BATCH_SIZE, positive
+from .speed import positive
+
+BATCH_SIZE = 2
 
 MODES = ("off", "waiting", "recording")
 

@@ -140,6 +140,10 @@ def _respell_as_version_4(path: Path, shape: Shape) -> None:
 
 
 def write_adapter(folder: Path, model: str, lora: Lora) -> Path:
+    return write_adapter_of(folder, load_model(model), lora)
+
+
+def write_adapter_of(folder: Path, model: torch.nn.Module, lora: Lora) -> Path:
     """B is not zero, so that A has a gradient from the first step."""
     torch.manual_seed(0)
     config = LoraConfig(
@@ -149,7 +153,7 @@ def write_adapter(folder: Path, model: str, lora: Lora) -> Path:
         target_modules=list(lora.targets),
         use_rslora=lora.rslora,
     )
-    adapted = get_peft_model(load_model(model), config)
+    adapted = get_peft_model(model, config)
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(std=0.02)

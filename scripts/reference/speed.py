@@ -1,24 +1,36 @@
-"""Times Temper and transformers + PEFT in turn on the CPU: SmolLM2-135M in fp32, the same rows, the same threads.
+"""Trains one model on the same rows with Temper and with transformers + PEFT, in turn, and compares their speed.
 
-The peer uses SDPA and fused AdamW, with no padding, mask or cache. Each run's first step is left out of its rate.
+The peer uses SDPA and fused AdamW, with no mask or cache, and bitsandbytes for QLoRA. It is `eager`, or `compiled` by
+torch.compile. It pads a batch to its longest row, or if `unpadded` takes a row at a time. Run it on an idle machine.
 """
 
 import argparse
+import importlib.util
+import json
 import os
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from statistics import harmonic_mean, median
+from statistics import median
+from typing import Any
 
 import torch
-from transformers import AutoConfig
 
-from . import temper, trainer
+from . import temper
 from .figures import step_error
-from .job import SMOLLM2, Job, Row, Step, write_rows
-from .samples import Lora, chain_rows, write_adapter
+from .job import SMOLLM2, Job, Row, write_rows
+from .timed_runs import PEERS, RunError, Timing, in_new_process, time_peer, time_temper
+from .workload import PRESETS, SHORTEST_INSTRUCTION, Workload, make_rows, write_weights
 
-BATCH_SIZE = 2
+METHODS = ("lora", "qlora", "full")
+TEMPER = "Temper"
+MIB = 1 << 20
+EXAMPLES = """examples:
+  scripts/compare --methods lora,qlora,full
+  scripts/compare --rows instructions
+  scripts/compare --device cuda --preset llama2-7b --json speed.json"""
 
 
 def positive(text: str) -> int:
@@ -27,57 +39,191 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def some_of(choices: Sequence[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        if unknown := [name for name in text.split(",") if name not in choices]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(choices)}")
+        return list(dict.fromkeys(text.split(",")))
+
+    return parse
+
+
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="scripts/compare", description=__doc__)
-    parser.add_argument("--method", choices=("lora", "full"), default="lora", help="default: %(default)s")
-    for name, default, meaning in (
-        ("--rounds", 3, "runs of each trainer"),
-        ("--steps", 3, "timed steps in a run"),
-        ("--length", 512, f"tokens in each of a step's {BATCH_SIZE} rows"),
-        ("--threads", len(os.sched_getaffinity(0)), "for each trainer"),
+    parser = argparse.ArgumentParser(
+        "scripts/compare", description=__doc__, epilog=EXAMPLES, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--methods", "--method", type=some_of(METHODS), default=["lora"], help=f"of {','.join(METHODS)}; default: lora")
+    add("--peers", type=some_of(PEERS), help=f"of {','.join(PEERS)}; default: all that differ on these rows")
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
+    add("--dtype", choices=("fp32", "bf16"), help="default: fp32, or bf16 on a GPU")
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument("--model", default=SMOLLM2, help="a folder or a hub name; default: %(default)s")
+    model.add_argument("--preset", choices=PRESETS, help="that shape, with random weights in a temporary folder")
+    add("--rows", choices=("full", "instructions"), default="full", help="instructions are uneven, with masked prompts")
+    for name, meaning in (
+        ("--length", "tokens in a row, at most; default: 512, or 2048 on a GPU"),
+        ("--batch-size", "default: 2, or 4 instructions"),
+        ("--accumulation", "batches in a step; default: 1, or 8 on a GPU"),
+        ("--steps", "timed steps in a run, after 2 that warm it up; default: 3"),
+        ("--rounds", "runs of each trainer; default: 3, or 1 on a GPU"),
+        ("--threads", "for each trainer; default: every core"),
+        ("--seconds", "for everything; runs that it leaves no time for are skipped"),
     ):
-        parser.add_argument(name, type=positive, default=default, help=f"{meaning}; default: %(default)s")
-    return parser.parse_args()
+        add(name, type=positive, metavar="N", help=meaning)
+    add("--json", type=argparse.FileType("w"), metavar="FILE", help="also writes the figures there")
+    options = parser.parse_args()
+    if options.rows == "instructions" and (options.length or SHORTEST_INSTRUCTION) < SHORTEST_INSTRUCTION:
+        parser.error(f"--length must be at least {SHORTEST_INSTRUCTION} for instructions")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error(f"PyTorch {torch.__version__} sees no GPU; set PYTHON to an interpreter whose PyTorch does")
+    return options
 
 
-def rate(steps: Sequence[Step]) -> float:
-    return harmonic_mean([step.tokens_per_second for step in steps[1:]])
+def workload_of(options: argparse.Namespace, work: Path) -> Workload:
+    gpu = options.device == "cuda"
+    return Workload(
+        model=str(work / "model") if options.preset else options.model,
+        preset=options.preset,
+        device=options.device,
+        dtype=options.dtype or ("bf16" if gpu else "fp32"),
+        rows=options.rows,
+        length=options.length or (2048 if gpu else 512),
+        batch_size=options.batch_size or (2 if options.rows == "full" else 4),
+        accumulation=options.accumulation or (8 if gpu else 1),
+        warm_up_steps=2,  # torch.compile compiles again at the second shape that it sees
+        timed_steps=options.steps or 3,
+        threads=options.threads or len(os.sched_getaffinity(0)),
+    )
 
 
-def compare(options: argparse.Namespace, work: Path) -> None:
-    torch.set_num_threads(options.threads)
-    vocabulary = AutoConfig.from_pretrained(SMOLLM2).vocab_size
-    chains = chain_rows(BATCH_SIZE * (1 + options.steps), vocabulary, options.length, options.length)
-    rows = [Row(row.input_ids, row.input_ids) for row in chains]  # all labelled: Temper skips the head where not
-    adapter = write_adapter(work / "adapter", SMOLLM2, Lora()) if options.method == "lora" else None
-    job = Job(SMOLLM2, write_rows(work / "rows.jsonl", rows), adapter, batch_size=BATCH_SIZE, lr=2e-5)
+@dataclass
+class Entry:
+    """One trainer with one method, over the rounds."""
 
-    print(f"{options.method}, {SMOLLM2}, {BATCH_SIZE} x {options.length} tokens, {options.threads} threads; tokens/s")
-    print(f"{'round':<8}{'Temper':>10}{'transformers':>14}{'ratio':>8}", flush=True)
-    results = []
-    for number in range(1, options.rounds + 1):
-        ours = temper.train(job, work, f"threads={options.threads}").steps
-        theirs = trainer.train(job, rows).steps
-        loss = step_error("loss", ours, theirs, 1e-3)
-        if not loss.passed:
-            raise SystemExit(
-                f"error: the two did not do the same work: losses differ by {loss.value:.2g}, {loss.detail}"
-            )
-        results.append((rate(ours), rate(theirs), rate(ours) / rate(theirs)))
-        print_line(str(number), *results[-1])
-    print_line("median", *(median(column) for column in zip(*results, strict=True)))
+    method: str
+    trainer: str
+    timings: list[Timing] = field(default_factory=list)
+    skipped: str | None = None
+    failed: str | None = None
 
 
-def print_line(label: str, ours: float, theirs: float, ratio: float) -> None:
-    print(f"{label:<8}{ours:>10.1f}{theirs:>14.1f}{ratio:>8.2f}", flush=True)
+class Comparison:
+    def __init__(self, workload: Workload, work: Path, deadline: float | None) -> None:
+        self.workload, self.work, self.deadline = workload, work, deadline
+        in_new_process(deadline, write_weights, workload, work / "adapter")
+        self.rows: list[Row] = make_rows(workload)
+        write_rows(work / "rows.jsonl", self.rows)
+
+    def _time(self, entry: Entry) -> Timing:
+        job = Job(
+            self.workload.model,
+            self.work / "rows.jsonl",
+            None if entry.method == "full" else self.work / "adapter",
+            batch_size=self.workload.batch_size,
+            accumulation=self.workload.accumulation,
+            lr=2e-5,
+        )
+        if entry.trainer == TEMPER:
+            return time_temper(self.workload, job, entry.method, self.work, self.deadline)
+        return time_peer(entry.trainer, self.workload, job, entry.method, self.rows, self.deadline)
+
+    def _check_same_work(self, method: str, ours: Timing, theirs: Timing) -> None:
+        # bitsandbytes picks some nested scales one apart from ours, and bf16 is rounded in other places.
+        tolerance = 1e-3 if self.workload.dtype == "fp32" and method != "qlora" else 2e-2
+        for figure in (
+            step_error("tokens", ours.steps, theirs.steps, 0),
+            step_error("loss", ours.steps, theirs.steps, tolerance),
+        ):
+            if not figure.passed:
+                raise RunError(f"not the same work as Temper's: {figure.what} {figure.value:.2g} off, {figure.detail}")
+
+    def take_turn(self, entry: Entry, ours: Entry) -> None:
+        if entry.skipped or entry.failed:
+            return
+        try:
+            timing = self._time(entry)
+            if entry is not ours and ours.timings:
+                self._check_same_work(entry.method, ours.timings[0], timing)
+        except TimeoutError:
+            entry.skipped = f"--seconds ran out in round {len(entry.timings) + 1}"
+        except RunError as error:
+            entry.failed = str(error)
+        else:
+            entry.timings.append(timing)
+            rate = timing.rate(self.workload.warm_up_steps)
+            print(f"round {len(entry.timings)}: {entry.method}, {entry.trainer}: {rate:.1f} tokens/s", flush=True)
+
+
+def figures_of(entry: Entry, ours: Entry, warm_up_steps: int) -> dict[str, Any]:
+    """Medians over the rounds. Speeds are divided within a round, where the machine was most alike."""
+    figures: dict[str, Any] = {key: value for key, value in vars(entry).items() if key != "timings" and value}
+    if not entry.timings:
+        return figures
+    rates = [timing.rate(warm_up_steps) for timing in entry.timings]
+    figures |= {
+        "tokens_per_second": median(rates),
+        "rounds": rates,
+        "peak_memory_bytes": round(median(timing.peak_bytes for timing in entry.timings)),
+        "first_step_starts_seconds": median(timing.first_step_starts for timing in entry.timings),
+        "first_step_ends_seconds": median(timing.first_step_ends for timing in entry.timings),
+    }
+    if entry is not ours and ours.timings:
+        pairs = list(zip(ours.timings, entry.timings, strict=False))
+        figures["speed_ratio"] = median(a.rate(warm_up_steps) / b.rate(warm_up_steps) for a, b in pairs)
+        figures["memory_ratio"] = median(a.peak_bytes / b.peak_bytes for a, b in pairs)
+    return figures
+
+
+def print_table(results: Sequence[dict[str, Any]]) -> None:
+    print(f"\n{'':<46}{'first step, s':>16}{'Temper / peer':>17}")
+    print(f"{'method':<8}{'trainer':<19}{'tokens/s':>9}{'peak MiB':>10}{'starts':>9}{'ends':>7}{'speed':>9}{'memory':>8}")
+    for row in results:
+        line = f"{row['method']:<8}{row['trainer']:<19}"
+        if "rounds" in row:
+            line += f"{row['tokens_per_second']:>9.1f}{row['peak_memory_bytes'] / MIB:>10.0f}"
+            line += f"{row['first_step_starts_seconds']:>9.2f}{row['first_step_ends_seconds']:>7.1f}"
+        if "speed_ratio" in row:
+            line += f"{row['speed_ratio']:>9.2f}{row['memory_ratio']:>8.2f}"
+        print(line + "".join(f"  {word.upper()}: {row[word]}" for word in ("skipped", "failed") if word in row))
+    for method in METHODS:
+        if peers := [row for row in results if row["method"] == method and "speed_ratio" in row]:
+            best = min(peers, key=lambda row: row["speed_ratio"])
+            print(f"{method}: {best['speed_ratio']:.2f} times the peer at its best ({best['trainer']})")
+
+
+def compare(options: argparse.Namespace, work: Path) -> bool:
+    """Returns whether no run failed."""
+    workload = workload_of(options, work)
+    print(workload, flush=True)
+    temper.program()
+    comparison = Comparison(workload, work, options.seconds and time.time() + options.seconds)
+
+    peers = options.peers or [peer for peer in PEERS if workload.rows != "full" or not peer.endswith("unpadded")]
+    ours = {method: Entry(method, TEMPER) for method in options.methods}
+    entries = [entry for method in ours for entry in (ours[method], *(Entry(method, peer) for peer in peers))]
+    for entry in entries:
+        if entry.method == "qlora" and entry.trainer != TEMPER and not importlib.util.find_spec("bitsandbytes"):
+            entry.skipped = "bitsandbytes is not installed"
+    for _ in range(options.rounds or (3 if workload.device == "cpu" else 1)):
+        for entry in entries:
+            comparison.take_turn(entry, ours[entry.method])
+
+    results = [figures_of(entry, ours[entry.method], workload.warm_up_steps) for entry in entries]
+    print_table(results)
+    if options.json:
+        json.dump({"workload": asdict(workload), "torch": torch.__version__, "results": results}, options.json, indent=2)
+    return not any(entry.failed for entry in entries)
 
 
 def main() -> None:
     options = parse_arguments()
     with tempfile.TemporaryDirectory(prefix="temper-compare-") as work:
         try:
-            compare(options, Path(work))
-        except temper.TemperError as error:
+            raise SystemExit(0 if compare(options, Path(work)) else 1)
+        except TimeoutError:
+            raise SystemExit("error: --seconds ran out before the model was ready") from None
+        except (RunError, temper.TemperError) as error:
             raise SystemExit(f"error: {error}") from None
 
 

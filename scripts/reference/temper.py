@@ -27,36 +27,43 @@ class Run:
         return {name: tensor.float() for file in files for name, tensor in load_file(file).items()}
 
 
-def _write_config(job: Job, work: Path) -> Path:
+def write_config(job: Job, work: Path) -> Path:
     config = Path(tempfile.mkdtemp(dir=work)) / "job.toml"
     config.write_text(job.as_toml(), encoding="utf-8")
     return config
 
 
+def program() -> Path:
+    path = ROOT / "train"
+    if not path.exists():
+        raise TemperError(f"there is no {path}: run make")
+    return path
+
+
 def _call(*arguments: str | Path) -> str:
-    program = ROOT / "train"
-    if not program.exists():
-        raise TemperError(f"there is no {program}: run make")
-    result = subprocess.run([program, *arguments], capture_output=True, encoding="utf-8", check=False)
+    result = subprocess.run([program(), *arguments], capture_output=True, encoding="utf-8", check=False)
     if result.returncode != 0:
         raise TemperError(f"./train ended with status {result.returncode}:\n{result.stderr}")
     return result.stdout
 
 
+def steps_of(metrics: list[dict[str, Any]]) -> list[Step]:
+    return [Step(**{field.name: line[field.name] for field in fields(Step)}) for line in metrics if "loss" in line]
+
+
 def train(job: Job, work: Path, *overrides: str) -> Run:
     """Trains on the CPU, in a new folder under `work`."""
-    config = _write_config(job, work)
+    config = write_config(job, work)
     output = config.parent / "run"
     _call(config, "device=cpu", f"output_dir={output}", *overrides)
     lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-    steps = [Step(**{field.name: line[field.name] for field in fields(Step)}) for line in lines if "loss" in line]
-    return Run(steps, output / "final")
+    return Run(steps_of(lines), output / "final")
 
 
 def tokenize(job: Job, work: Path) -> list[Row]:
-    return [Row(**json.loads(line)) for line in _call("tokenize", _write_config(job, work)).splitlines()]
+    return [Row(**json.loads(line)) for line in _call("tokenize", write_config(job, work)).splitlines()]
 
 
 def plan(job: Job, work: Path, *overrides: str) -> dict[str, Any]:
-    figures: dict[str, Any] = json.loads(_call("plan", _write_config(job, work), "device=cpu", "--json", *overrides))
+    figures: dict[str, Any] = json.loads(_call("plan", write_config(job, work), "device=cpu", "--json", *overrides))
     return figures

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,26 +78,31 @@ def train(job: Job, rows: Sequence[Row], *, float64_loss: bool = False) -> Train
     """All in fp32, but with `float64_loss` the cross-entropy of the fp32 logits is taken in float64."""
     model = load_model(job.model, job.adapter).train()
     start = trained_tensors(model)
+    return Trained(model, list(take_steps(model, job, rows, float64_loss=float64_loss)), start)
+
+
+def take_steps(model: torch.nn.Module, job: Job, rows: Sequence[Row], *, float64_loss: bool = False) -> Iterator[Step]:
+    """The host waits for a GPU only at the end of each step."""
     rows_by_step = (_chunks(rows, job.batch_size * job.accumulation) * job.epochs)[: job.max_steps]
     optimizer = _adamw(model, job)
     schedule_name = "constant_with_warmup" if job.schedule == "constant" else job.schedule
     schedule = get_scheduler(schedule_name, optimizer, job.warmup, len(rows_by_step))
 
-    steps = []
     for step_rows in rows_by_step:
         began = time.perf_counter()
         predicted = sum(label != NO_LOSS for row in step_rows for label in row.labels[1:])
         batches = _chunks(step_rows, job.batch_size)
-        loss = 0.0
-        for batch in batches:
-            share = _loss_share(model, collate(batch), predicted, float64_loss)
+        on_device = [{name: x.to(model.device) for name, x in collate(batch).items()} for batch in batches]
+        shares = []
+        for batch in on_device:
+            share = _loss_share(model, batch, predicted, float64_loss)
             share.backward()
-            loss += share.item()
-        grad_norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), job.clip or math.inf))
+            shares.append(share.detach())
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), job.clip or math.inf)
         lr = float(schedule.get_last_lr()[0])
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
+        loss, grad_norm = sum(share.item() for share in shares), float(norm)
         tokens = sum(len(row.input_ids) for row in step_rows)
-        steps.append(Step(loss, grad_norm, lr, tokens, len(batches), tokens / (time.perf_counter() - began)))
-    return Trained(model, steps, start)
+        yield Step(loss, grad_norm, lr, tokens, len(batches), tokens / (time.perf_counter() - began))

@@ -1,0 +1,74 @@
+"""What scripts/compare trains: a model, an adapter and rows, on disk for every trainer to read."""
+
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
+
+from .job import NO_LOSS, Row
+from .samples import Lora, chain_rows, write_adapter_of
+
+SHORTEST_INSTRUCTION = 48
+
+_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+PRESETS = {
+    "llama2-7b": ((32, 4096, 11008, 32, 32), 32000),
+    "llama3.1-8b": ((32, 4096, 14336, 32, 8), 128256),
+    "tiny": ((2, 128, 256, 2, 1), 512),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str  # with `preset`, the folder to write its weights in
+    preset: str | None
+    device: str
+    dtype: str
+    rows: str  # "full" or "instructions"
+    length: int
+    batch_size: int
+    accumulation: int
+    warm_up_steps: int
+    timed_steps: int
+    threads: int
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.dtype == "bf16" else torch.float32
+
+    def __str__(self) -> str:
+        count = f"{self.accumulation} x {self.batch_size}" if self.accumulation > 1 else str(self.batch_size)
+        length = self.length if self.rows == "full" else f"{SHORTEST_INSTRUCTION} to {self.length}"
+        where = f"{self.threads} CPU threads" if self.device == "cpu" else "one GPU"
+        return f"{self.preset or self.model}, {self.dtype}, {count} rows of {length} tokens a step, {where}"
+
+
+def write_weights(workload: Workload, adapter: Path) -> None:
+    """The adapter; and for a preset, random weights of that shape."""
+    if workload.preset is None:
+        model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=workload.torch_dtype)
+    else:
+        sizes, vocabulary = PRESETS[workload.preset]
+        config = LlamaConfig(
+            **dict(zip(_SIZES, sizes, strict=True)), vocab_size=vocabulary, max_position_embeddings=workload.length
+        )
+        torch.manual_seed(0)
+        with torch.device(workload.device):
+            model = AutoModelForCausalLM.from_config(config, dtype=workload.torch_dtype)
+        model.save_pretrained(workload.model)
+    write_adapter_of(adapter, model, Lora())
+
+
+def make_rows(workload: Workload) -> list[Row]:
+    """A full row is all labelled. An instruction has any length, and a masked prompt of 10% to 50% of that."""
+    count = workload.batch_size * workload.accumulation * (workload.warm_up_steps + workload.timed_steps)
+    vocabulary = AutoConfig.from_pretrained(workload.model).vocab_size
+    shortest = workload.length if workload.rows == "full" else SHORTEST_INSTRUCTION
+    rng = random.Random(0)
+    rows = []
+    for chain in chain_rows(count, vocabulary, shortest, workload.length):
+        prompt = 0 if workload.rows == "full" else round(rng.uniform(0.1, 0.5) * len(chain.input_ids))
+        rows.append(Row(chain.input_ids, [NO_LOSS] * prompt + chain.input_ids[prompt:]))
+    return rows
