@@ -38,6 +38,9 @@ TEMPER_INLINE void transpose_square(Out to, In from, int rows, int cols) {
 // Steps of k between calls for the memory ahead: a few hundred cycles.
 constexpr int64_t kFetchInterval = kLanes == 16 ? 16 : 48;
 
+// With AVX-512 a panel streams from the L2 cache faster than the hardware foresees, so it is asked for this far ahead.
+constexpr int64_t kPanelLead = 8 * kTileCols;
+
 // Spreads the memory ahead evenly over a product.
 struct Fetcher {
   TEMPER_INLINE void fetch() { (first.lines() > 0 ? first : second).fetch(lines_at_a_time); }
@@ -72,7 +75,10 @@ void multiply_tile(float* c, int64_t c_stride, const float* a, const float* b, c
     for (int64_t k = std::min(kFetchInterval, left_to_do); k > 0; --k, a += a_step, b += b_step) {
       Vec right[kVectors];
 #pragma GCC unroll 4
-      for (int64_t j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
+      for (int64_t j = 0; j < kVectors; ++j) {
+        right[j] = load(b + j * kLanes);
+        if (kLanes == 16) __builtin_prefetch(b + kPanelLead + j * kLanes);
+      }
 #pragma GCC unroll 8
       for (int i = 0; i < kRows; ++i) {
         const Vec left = splat(a[i * a_row]);
