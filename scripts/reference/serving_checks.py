@@ -63,7 +63,7 @@ def tiny_reply(shape: Shape, work: Path) -> Iterator[Figure]:
     Tokenizer(BPE(letters, [])).save(f"{job.model}/tokenizer.json")
     Path(job.model, "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
     prompt = "".join(chr(FIRST_LETTER + i % 26) for i in rows[0].input_ids[:30])
-    config = temper._write_config(job, work)
+    config = temper.write_config(job, work)
     got = _ask("generate", config, "--prompt", prompt, f"--max-tokens={REPLY_TOKENS}", "--json")
     yield _same("other tokens", got["ids"], _greedy(trainer.load_model(job.model, job.adapter), got["prompt_ids"]))
 
@@ -71,7 +71,7 @@ def tiny_reply(shape: Shape, work: Path) -> Iterator[Figure]:
 def smollm2_reply(work: Path) -> Iterator[Figure]:
     tokenizer: Any = AutoTokenizer.from_pretrained(SMOLLM2)
     model = trainer.load_model(SMOLLM2)
-    config = temper._write_config(Job(SMOLLM2, work / "unread.jsonl"), work)
+    config = temper.write_config(Job(SMOLLM2, work / "unread.jsonl"), work)
     for prompt in ("What is the capital of France?", "Repeat this: 日本語 🙂 café"):
         got = _ask("generate", config, "--prompt", prompt, f"--max-tokens={REPLY_TOKENS}", "--json")
         messages = [{"role": "user", "content": prompt}]

@@ -177,7 +177,7 @@ def figures_of(entry: Entry, ours: Entry, warm_up_steps: int) -> dict[str, Any]:
 
 def print_table(results: Sequence[dict[str, Any]]) -> None:
     print(f"\n{'':<46}{'first step, s':>16}{'Temper / peer':>17}")
-    print(f"{'method':<8}{'trainer':<19}{'tokens/s':>9}{'peak MiB':>10}{'starts':>9}{'ends':>7}{'speed':>9}{'memory':>8}")
+    print("method  trainer             tokens/s  peak MiB   starts   ends    speed  memory")
     for row in results:
         line = f"{row['method']:<8}{row['trainer']:<19}"
         if "rounds" in row:
@@ -212,7 +212,8 @@ def compare(options: argparse.Namespace, work: Path) -> bool:
     results = [figures_of(entry, ours[entry.method], workload.warm_up_steps) for entry in entries]
     print_table(results)
     if options.json:
-        json.dump({"workload": asdict(workload), "torch": torch.__version__, "results": results}, options.json, indent=2)
+        document = {"workload": asdict(workload), "torch": torch.__version__, "results": results}
+        json.dump(document, options.json, indent=2)
     return not any(entry.failed for entry in entries)
 
 
