@@ -12,11 +12,14 @@ namespace {
 void zero_filler(std::initializer_list<Tensor> tensors, const Sequences& sequences, cudaStream_t stream) {
   for (const Tensor& tensor : tensors) {
     const Tensor filler = tensor.slice_rows(sequences.tokens(), tensor.rows() - sequences.tokens());
-    if (filler.rows() > 0) check(cudaMemsetAsync(filler.data(), 0, filler.bytes(), stream), "cudaMemsetAsync");
+    if (filler.rows() == 0) continue;
+    const int64_t size = size_of(filler.dtype());
+    check(cudaMemset2DAsync(filler.data(), filler.stride() * size, 0, filler.cols() * size, filler.rows(), stream),
+          "cudaMemset2DAsync");
   }
 }
 
-void check_against_portable(CudnnAttention& library, Heads heads, const std::vector<int32_t>& starts,
+void check_against_portable(CudnnAttention& library, Heads heads, const std::vector<int32_t>& starts, RowGaps gaps,
                             cudaStream_t stream) {
   constexpr float kTolerance = 2e-2F;  // cuDNN rounds p and ds to bf16, as well as its results
 
@@ -24,18 +27,23 @@ void check_against_portable(CudnnAttention& library, Heads heads, const std::vec
   SelfCheck scratch(stream);
   const Sequences sequences{scratch.integers(starts), starts};
   const Tensor qkv = scratch.random(DType::bf16, {rows, heads.qkv_width()}, 2);
-  const Tensor dout = scratch.random(DType::bf16, {rows, heads.query_width()}, 1);
+  const Tensor dout =
+      scratch.random(DType::bf16, {rows, heads.query_width() + gaps.dout}, 1).slice_cols(0, heads.query_width());
   const Tensor workspace =
       scratch.blank(DType::u8, {1, attention_workspace_bytes({rows, heads, DType::bf16, /*backward=*/true})});
+  const Tensor stale = scratch.random(DType::bf16, {rows, heads.query_width() + gaps.out}, 0.5F);
 
   struct Results {
+    Tensor out_and_gaps;
     Tensor out;
     Tensor lse;
     AttentionGradients d;
   };
   const auto results = [&] {
     const auto rows_of = [&](DType dtype, int64_t width) { return scratch.blank(dtype, {rows, width}); };
-    return Results{rows_of(DType::bf16, heads.query_width()),
+    const Tensor out_and_gaps = scratch.copy(stale);
+    return Results{out_and_gaps,
+                   out_and_gaps.slice_cols(0, heads.query_width()),
                    rows_of(DType::f32, heads.query),
                    {rows_of(DType::bf16, heads.query_width()), rows_of(DType::bf16, heads.key_width()),
                     rows_of(DType::bf16, heads.key_width())}};
@@ -46,7 +54,7 @@ void check_against_portable(CudnnAttention& library, Heads heads, const std::vec
   library.forward(got.out, got.lse, qkv, sequences, heads, workspace);
   portable_attention(wanted.out, wanted.lse, qkv, sequences, heads, stream);
   zero_filler({got.out, got.lse, wanted.out, wanted.lse}, sequences, stream);
-  scratch.expect_close(library.name(), "out", got.out, wanted.out, kTolerance);
+  scratch.expect_close(library.name(), "out", got.out_and_gaps, wanted.out_and_gaps, kTolerance);
   scratch.expect_close(library.name(), "lse", got.lse, wanted.lse, 1e-3F);
 
   library.backward(got.d, dout, qkv, got.out, got.lse, sequences, heads, workspace);
@@ -60,16 +68,16 @@ void check_against_portable(CudnnAttention& library, Heads heads, const std::vec
 // cuDNN's backward is a different graph with grouped queries and without, so both are tried, at Llama's head size.
 void check_both_graphs(CudnnAttention& library, cudaStream_t stream) {
   // Uneven lengths that include 1, leave spare slots, and take two calls where cuDNN pads.
-  check_against_portable(library, {4, 2, 128}, {0, 5, 6, 72, 75, 82}, stream);
+  check_against_portable(library, {4, 2, 128}, {0, 5, 6, 72, 75, 82}, {.out = 24, .dout = 8}, stream);
   // An example that crosses cuDNN's tile of 128, and one whose tile would reach past the tensors' end.
-  check_against_portable(library, {2, 2, 128}, {0, 131, 134}, stream);
+  check_against_portable(library, {2, 2, 128}, {0, 131, 134}, {}, stream);
 }
 
 // A window is yet another graph. Its fault is kept for the first call that has one, since most models never do.
 std::optional<std::string> window_fault_of(CudnnAttention& library, cudaStream_t stream) {
   try {
     // Grouped, as Mistral's and Qwen's heads are. The window is short enough for one key more or less to show.
-    check_against_portable(library, {2, 1, 128, 12}, {0, 131, 134}, stream);
+    check_against_portable(library, {2, 1, 128, 12}, {0, 131, 134}, {}, stream);
     return std::nullopt;
   } catch (const LibraryError& error) {
     return fmt::format("with a sliding window, {}", error.what());
@@ -81,7 +89,10 @@ std::optional<std::string> outside_cudnn(std::initializer_list<ConstTensor> tens
   if (tensors.begin()->dtype() != DType::bf16) return "fp32";
   if (!cudnn_serves_head_size(heads.dim, sm_version)) return fmt::format("head size {}", heads.dim);
   for (const ConstTensor& tensor : tensors) {
-    if (reinterpret_cast<uintptr_t>(tensor.data()) % 16 != 0) return "tensors not aligned to 16 bytes";
+    const int row_alignment = tensor.dtype() == DType::bf16 ? 16 : 4;  // lse is read a float at a time
+    if (reinterpret_cast<uintptr_t>(tensor.data()) % 16 != 0 ||
+        tensor.stride() * size_of(tensor.dtype()) % row_alignment != 0)
+      return "tensors not aligned to 16 bytes";
   }
   return std::nullopt;
 }
@@ -90,6 +101,7 @@ std::optional<std::string> outside_cudnn(std::initializer_list<ConstTensor> tens
 
 Attention::Attention(const CudaContext& context) : context_(context), path_("attention", context.options.attention) {
   if (context.options.attention == PathChoice::portable) return;
+  if (context.options.attention == PathChoice::flash) throw RunError("this build has no flash attention");
   if (context.options.deterministic) {
     path_.pass_over("deterministic runs");  // cuDNN's deterministic backward wants gigabytes, where it has one
     return;

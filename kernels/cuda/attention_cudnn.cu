@@ -10,10 +10,13 @@ constexpr int kStatsThreads = 128;  // divides every CudnnShape::longest
 
 // The tables for `count` sequences in `slots` slots. They are made here so that the host has nothing to copy.
 // Launch: one block, a thread for each slot and one for the end; latency-bound.
-__global__ void cudnn_tables_kernel(CudnnTables* tables, const int32_t* starts, int count, int slots, Heads heads) {
+__global__ void cudnn_tables_kernel(CudnnTables* tables, const int32_t* starts, int count, int slots, Heads heads,
+                                    RowGaps gaps) {
   const int slot = static_cast<int>(threadIdx.x);
   const int64_t token = starts[slot < count ? slot : count];
   tables->qkv[slot] = token * heads.qkv_width();
+  tables->out[slot] = token * (heads.query_width() + gaps.out);
+  tables->dout[slot] = token * (heads.query_width() + gaps.dout);
   tables->query[slot] = token * heads.query_width();
   tables->key[slot] = token * heads.key_width();
   tables->stats[slot] = token * heads.query;
@@ -53,6 +56,8 @@ const int32_t* starts_of(const CudnnCall& call, const Sequences& sequences) {
   return sequences.starts.as<int32_t>() + call.first;
 }
 
+int64_t gap_of(ConstTensor tensor) { return tensor.stride() - tensor.cols(); }
+
 CudnnBindings bind_forward(ConstTensor out, ConstTensor lse, ConstTensor qkv, Heads heads) {
   return {{CudnnUid::q, qkv.data()},
           {CudnnUid::k, qkv.slice_cols(heads.query_width(), heads.key_width()).data()},
@@ -65,7 +70,8 @@ CudnnBindings bind_forward(ConstTensor out, ConstTensor lse, ConstTensor qkv, He
 
 void CudnnAttention::forward(Tensor out, Tensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads,
                              Tensor workspace) {
-  for (const CudnnCall& call : cudnn_calls(sequences, qkv.rows(), heads, /*backward=*/false, context_.sm_version)) {
+  for (const CudnnCall& call :
+       cudnn_calls(sequences, qkv.rows(), heads, /*backward=*/false, context_.sm_version, {.out = gap_of(out)})) {
     const CudnnPlan& plan = plan_for(call.shape, workspace.bytes());
     execute(call, plan, bind_forward(out, lse, qkv, heads), sequences, heads, workspace);
     if (call.shape.padded) {
@@ -82,7 +88,8 @@ void CudnnAttention::backward(const AttentionGradients& d, ConstTensor dout, Con
   bindings[CudnnUid::dq] = d.q.data();
   bindings[CudnnUid::dk] = d.k.data();
   bindings[CudnnUid::dv] = d.v.data();
-  for (const CudnnCall& call : cudnn_calls(sequences, qkv.rows(), heads, /*backward=*/true, context_.sm_version)) {
+  for (const CudnnCall& call :
+       cudnn_calls(sequences, qkv.rows(), heads, /*backward=*/true, context_.sm_version, {gap_of(out), gap_of(dout)})) {
     const CudnnPlan& plan = plan_for(call.shape, workspace.bytes());
     if (call.shape.padded) {
       launch(pad_stats_kernel, stats_shape(call.shape), context_.stream, padded_stats(workspace), lse.as<float>(),
@@ -116,11 +123,13 @@ void CudnnAttention::execute(const CudnnCall& call, const CudnnPlan& plan, Cudnn
   using enum CudnnUid;
   auto* tables = workspace.as<CudnnTables>();
   launch(cudnn_tables_kernel, {1, static_cast<unsigned>(call.shape.slots + 1)}, context_.stream, tables,
-         starts_of(call, sequences), call.count, call.shape.slots, heads);
+         starts_of(call, sequences), call.count, call.shape.slots, heads, call.shape.gaps);
   for (const CudnnUid uid : {query_lengths, key_lengths}) bindings[uid] = tables->lengths;
   for (const CudnnUid uid : {q_offsets, k_offsets, v_offsets}) bindings[uid] = tables->qkv;
-  for (const CudnnUid uid : {out_offsets, dout_offsets, dq_offsets}) bindings[uid] = tables->query;
   for (const CudnnUid uid : {dk_offsets, dv_offsets}) bindings[uid] = tables->key;
+  bindings[out_offsets] = tables->out;
+  bindings[dout_offsets] = tables->dout;
+  bindings[dq_offsets] = tables->query;
   bindings[stats_offsets] = tables->stats;
   if (call.shape.padded) bindings[stats] = padded_stats(workspace);
   std::byte* const its_part = workspace.data() + cudnn_workspace_offset(call.shape);

@@ -174,12 +174,14 @@ constexpr int kDeltasPerBlock = kTileThreads / kDeltaLanes;
 // Bytes:  reads dout and out once; bandwidth-bound, and small beside the kernel below.
 // Launch: 8 lanes for each token and head, in blocks of 256 threads.
 __global__ void __launch_bounds__(kTileThreads)
-    attention_delta_kernel(float* delta, InputMatrix dout, InputMatrix out, int64_t count, int dim) {
+    attention_delta_kernel(float* delta, InputMatrix dout, InputMatrix out, int64_t count, Heads heads) {
   const int64_t i = int64_t{blockIdx.x} * kDeltasPerBlock + threadIdx.x / kDeltaLanes;
   const int lane = static_cast<int>(threadIdx.x) % kDeltaLanes;
   float sum = 0;
   if (i < count) {
-    for (int c = lane; c < dim; c += kDeltaLanes) sum += dout.get(0, i * dim + c) * out.get(0, i * dim + c);
+    const int64_t token = i / heads.query;
+    const int64_t first = i % heads.query * heads.dim;
+    for (int c = lane; c < heads.dim; c += kDeltaLanes) sum += dout.get(token, first + c) * out.get(token, first + c);
   }
   sum = warp_reduce<kDeltaLanes>(sum, Sum{});
   if (i < count && lane == 0) delta[i] = sum;
@@ -293,7 +295,7 @@ void portable_attention_backward(const AttentionGradients& d, ConstTensor dout, 
   float* delta = workspace.as<float>();
   const int64_t deltas = sequences.tokens() * heads.query;
   launch(attention_delta_kernel, {static_cast<unsigned>(ceil_div(deltas, kDeltasPerBlock)), kTileThreads}, stream,
-         delta, InputMatrix(dout), InputMatrix(out), deltas, heads.dim);
+         delta, InputMatrix(dout), InputMatrix(out), deltas, heads);
 
   const auto [q, k, v] = QueryKeyValue(qkv, heads);
   const GradientSum::Side queries{q, InputMatrix(dout)};

@@ -15,8 +15,8 @@ constexpr int kCachedThreads = 128;  // and keys in a tile
 //         There are few blocks, so the compiler need not spill registers to fit more of them.
 template <class T, int N>
 __global__ void __launch_bounds__(kCachedThreads, 1)
-    cached_attention_kernel(T* __restrict__ out, const T* __restrict__ qkv, const T* __restrict__ cache, int past,
-                            Heads heads, float scale) {
+    cached_attention_kernel(T* __restrict__ out, int64_t out_stride, const T* __restrict__ qkv,
+                            const T* __restrict__ cache, int past, Heads heads, float scale) {
   __shared__ float weights[kCachedThreads];
   float* query = dynamic_shared<float>();
   float* sums = query + heads.dim;
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kCachedThreads, 1)
     }
   }
   for (int i = own; i < heads.dim; i += kCachedThreads) {
-    out[row * heads.query_width() + head * heads.dim + i] = from_float<T>(sums[i] / total);
+    out[row * out_stride + head * heads.dim + i] = from_float<T>(sums[i] / total);
   }
 }
 
@@ -67,7 +67,7 @@ void cached_attention(const CudaContext& context, Tensor out, ConstTensor qkv, C
   with_packs({cache.reshaped({cache.elements() / heads.dim, heads.dim})}, [&]<class T, int N>() {
     const LaunchShape shape{dim3(narrow_count(out.rows()), heads.query), dim3(kCachedThreads),
                             2 * size_of(DType::f32) * heads.dim};
-    launch(cached_attention_kernel<T, N>, shape, context.stream, out.as<T>(), qkv.as<T>(), cache.as<T>(),
+    launch(cached_attention_kernel<T, N>, shape, context.stream, out.as<T>(), out.stride(), qkv.as<T>(), cache.as<T>(),
            narrow_count(cache.rows() - out.rows()), heads, 1 / std::sqrt(static_cast<float>(heads.dim)));
   });
 }

@@ -18,8 +18,8 @@ bool cudnn_serves_head_size(int dim, int sm_version) {
   return dim % 8 == 0 && dim <= (sm_version / 10 == 9 ? 256 : 128);
 }
 
-std::vector<CudnnCall> cudnn_calls(const Sequences& sequences, int64_t rows, Heads heads, bool backward,
-                                   int sm_version) {
+std::vector<CudnnCall> cudnn_calls(const Sequences& sequences, int64_t rows, Heads heads, bool backward, int sm_version,
+                                   RowGaps gaps) {
   const bool padded = cudnn_pads(heads.dim, sm_version);
   const int64_t capacity = token_capacity(rows);
   const int window = window_hides_keys(heads, sequences) ? heads.window : 0;
@@ -43,7 +43,7 @@ std::vector<CudnnCall> cudnn_calls(const Sequences& sequences, int64_t rows, Hea
     calls.push_back({first,
                      count,
                      {backward, heads.query, heads.key_value, heads.dim, slots, longest, padded,
-                      backward && !padded ? capacity : 0, window}});
+                      backward && !padded ? capacity : 0, window, gaps}});
   }
   return calls;
 }
@@ -69,14 +69,14 @@ CudnnGraph cudnn_graph(const CudnnShape& shape) {
   add_packed(q, q_offsets, CudnnType::bf16, heads.query, heads.dim, heads.qkv_width());
   add_packed(k, k_offsets, CudnnType::bf16, heads.key_value, heads.dim, heads.qkv_width());
   add_packed(v, v_offsets, CudnnType::bf16, heads.key_value, heads.dim, heads.qkv_width());
-  add_packed(out, out_offsets, CudnnType::bf16, heads.query, heads.dim, heads.query_width());
+  add_packed(out, out_offsets, CudnnType::bf16, heads.query, heads.dim, heads.query_width() + shape.gaps.out);
   if (shape.padded) {
     graph.tensors[stats] = {CudnnType::f32, {slots, heads.query, longest, 1}, {heads.query * longest, longest, 1, 1}};
   } else {
     add_packed(stats, stats_offsets, CudnnType::f32, heads.query, 1, heads.query);
   }
   if (shape.backward) {
-    add_packed(dout, dout_offsets, CudnnType::bf16, heads.query, heads.dim, heads.query_width());
+    add_packed(dout, dout_offsets, CudnnType::bf16, heads.query, heads.dim, heads.query_width() + shape.gaps.dout);
     add_packed(dq, dq_offsets, CudnnType::bf16, heads.query, heads.dim, heads.query_width());
     add_packed(dk, dk_offsets, CudnnType::bf16, heads.key_value, heads.dim, heads.key_width());
     add_packed(dv, dv_offsets, CudnnType::bf16, heads.key_value, heads.dim, heads.key_width());

@@ -7,6 +7,14 @@
 // How a pass is presented to cuDNN.
 namespace temper::cuda {
 
+// The elements between one row's end and the next row's start.
+struct RowGaps {
+  auto operator<=>(const RowGaps&) const = default;
+
+  int64_t out = 0;
+  int64_t dout = 0;
+};
+
 // Everything that a plan is compiled for.
 struct CudnnShape {
   auto operator<=>(const CudnnShape&) const = default;
@@ -21,6 +29,7 @@ struct CudnnShape {
   bool padded = false;
   int64_t token_capacity = 0;  // of a packed backward; otherwise 0
   int window = 0;              // 0 unless it hides a key of the pass
+  RowGaps gaps{};
 };
 
 // Neighbouring sequences that one execution of a plan serves.
@@ -37,8 +46,8 @@ bool cudnn_serves_head_size(int dim, int sm_version);
 
 // Usually one call. Where cuDNN pads, as many as keep slots · longest within token_capacity(rows), so that its
 // workspace is never more than if it packed.
-std::vector<CudnnCall> cudnn_calls(const Sequences& sequences, int64_t rows, Heads heads, bool backward,
-                                   int sm_version);
+std::vector<CudnnCall> cudnn_calls(const Sequences& sequences, int64_t rows, Heads heads, bool backward, int sm_version,
+                                   RowGaps gaps = {});
 
 CudnnGraph cudnn_graph(const CudnnShape& shape);
 
@@ -48,6 +57,8 @@ struct CudnnTables {
   using Offsets = int64_t[kMostCudnnSlots + 2];  // one more than needed keeps each table 16-byte aligned
 
   Offsets qkv;
+  Offsets out;
+  Offsets dout;
   Offsets query;
   Offsets key;
   Offsets stats;

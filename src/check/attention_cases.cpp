@@ -14,6 +14,7 @@ struct AttentionCase {
   std::vector<int32_t> lengths;
   int64_t filler = 0;  // at least
   float bound = 1.5F;  // of qkv; the scores' standard deviation is a third of its square
+  int64_t gap = 0;     // between the rows of out; dout's is twice that
 };
 
 // What both directions start from.
@@ -43,7 +44,7 @@ void check_attention(Fixture& f, const AttentionCase& c) {
   const AttentionInputs in(f, c);
   const Values qkv = f.read(in.qkv);
   const AttentionReference want(qkv, nullptr, in.starts, c.heads, f.dtype());
-  const Tensor out = f.output("out", f.dtype(), want.out.shape);
+  const Tensor out = f.output("out", f.dtype(), want.out.shape, c.gap);
   const Tensor lse = f.output("lse", DType::f32, want.lse.shape);
   f.ops().attention(out, lse, in.qkv, in.sequences(), c.heads);
   f.expect(lse, want.lse);
@@ -52,11 +53,11 @@ void check_attention(Fixture& f, const AttentionCase& c) {
 
 void check_attention_backward(Fixture& f, const AttentionCase& c) {
   const AttentionInputs in(f, c);
-  const ConstTensor dout = f.input("dout", f.dtype(), f.random({in.rows, c.heads.query_width()}));
+  const ConstTensor dout = f.input("dout", f.dtype(), f.random({in.rows, c.heads.query_width()}), 2 * c.gap);
   const Values qkv = f.read(in.qkv);
   const Values upstream = f.read(dout);
   const AttentionReference want(qkv, &upstream, in.starts, c.heads, f.dtype());
-  const ConstTensor out = f.input("out", f.dtype(), values_of(want.out));
+  const ConstTensor out = f.input("out", f.dtype(), values_of(want.out), c.gap);
   const ConstTensor lse = f.input("lse", DType::f32, values_of(want.lse));
   const AttentionGradients d{f.output("dq", f.dtype(), want.dq.shape), f.output("dk", f.dtype(), want.dk.shape),
                              f.output("dv", f.dtype(), want.dv.shape)};
@@ -72,6 +73,7 @@ struct CachedCase {
   int32_t tokens;
   int64_t queries;  // the last so many
   float bound = 1.5F;
+  int64_t gap = 0;  // between the rows of out
 };
 
 Values part_of(const Values& whole, int64_t first_row, int64_t first_col) {
@@ -91,7 +93,7 @@ void check_cached_attention(Fixture& f, const CachedCase& c) {
   const AttentionReference want(all, nullptr, std::vector<int32_t>{0, c.tokens}, c.heads, f.dtype());
   const ConstTensor qkv = f.input("qkv", f.dtype(), part_of(all, past, 0));
   const ConstTensor cache = f.input("cache", f.dtype(), part_of(all, 0, c.heads.query_width()));
-  const Tensor out = f.output("out", f.dtype(), {c.queries, c.heads.query_width()});
+  const Tensor out = f.output("out", f.dtype(), {c.queries, c.heads.query_width()}, c.gap);
   f.ops().cached_attention(out, qkv, cache, c.heads);
   f.expect(out, [&](int64_t row, int64_t col) { return want.out.at(past + row, col); });
 }
@@ -120,6 +122,8 @@ void run_attention_cases(Table& table) {
       {"a window that hides one key", {2, 1, 16, 20}, {21, 20}},
       {"a window longer than any example can be", {2, 1, 16, std::numeric_limits<int>::max()}, {5, 66}},
       {"a peaked softmax whose peak leaves the window", {1, 1, 32, 9}, {80}, 0, 12},
+      {"gaps between the rows of out and dout", {2, 1, 64}, {9, 3}, 0, 1.5F, 8},
+      {"gaps that misalign those rows", {2, 1, 64}, {5, 3}, 0, 1.5F, 3},
       {each_misaligned(), {2, 1, 16}, {5, 3}},
       {full_size("a long example"), {1, 1, 64}, {1100, 30}},
       {full_size("a long example in a window"), {4, 1, 128, 300}, {700, 30}},
@@ -138,6 +142,7 @@ void run_attention_cases(Table& table) {
              {"a window of one key", {2, 1, 8, 1}, 6, 2},
              {"a window that only the last query fills", {1, 1, 16, 20}, 21, 3},
              {"a window longer than any example can be", {1, 1, 16, std::numeric_limits<int>::max()}, 5, 1},
+             {"gaps between the rows of out", {2, 1, 16}, 5, 3, 1.5F, 3},
              {each_misaligned(), {2, 1, 16}, 5, 1},
              {full_size("Llama 3.1 8B"), {32, 8, 128}, 131, 3}});
 }

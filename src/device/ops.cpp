@@ -62,7 +62,7 @@ class Operands {
                         int64_t row_multiple) const {
     expect_qkv(qkv, heads);
     require(heads.window >= 0, "{}: a window of {}", op_, heads.window);
-    expect("out", out, qkv.dtype(), {qkv.rows(), heads.query_width()});
+    expect("out", out, qkv.dtype(), {qkv.rows(), heads.query_width()}, Layout::strided);
     expect("lse", lse, DType::f32, {qkv.rows(), heads.query});
     expect("starts", sequences.starts, DType::i32, {1, sequences.count() + 1});
     require(sequences.count() > 0 && sequences.host_starts[0] == 0, "{}: no sequence starts at row 0", op_);
@@ -263,7 +263,7 @@ void Ops::attention_backward(const AttentionGradients& d, ConstTensor dout, Cons
                              ConstTensor lse, const Sequences& sequences, Heads heads) {
   const Operands check("attention_backward");
   check.expect_attention(out, lse, qkv, sequences, heads, traits().row_multiple);
-  check.expect_like("dout", dout, out);
+  check.expect("dout", dout, out.dtype(), out.shape(), Layout::strided);
   check.expect_gradients(d, qkv, heads);
   const Buffer workspace = attention_workspace(qkv, heads, /*backward=*/true);
   // Four products are useful work. The fifth, q · kᵀ again, is recomputation.
@@ -274,7 +274,7 @@ void Ops::attention_backward(const AttentionGradients& d, ConstTensor dout, Cons
 void Ops::cached_attention(Tensor out, ConstTensor qkv, ConstTensor cache, Heads heads) {
   const Operands check("cached_attention");
   check.expect_qkv(qkv, heads);
-  check.expect("out", out, qkv.dtype(), {qkv.rows(), heads.query_width()});
+  check.expect("out", out, qkv.dtype(), {qkv.rows(), heads.query_width()}, Layout::strided);
   check.expect("cache", cache, qkv.dtype(), {std::max(cache.rows(), qkv.rows()), 2 * heads.key_width()});
   require(heads.window >= 0, "cached_attention: a window of {}", heads.window);
   const double flops = attention_flops(cache.rows(), heads) - attention_flops(cache.rows() - qkv.rows(), heads);

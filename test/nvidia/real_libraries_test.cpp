@@ -43,8 +43,9 @@ TEST_CASE("real cuDNN: builds our plans within the planned workspace" * skip_unl
     int sequences;
     int length;
     bool forward_too;  // each plan takes a second or two to compile
+    RowGaps gaps{};
   } cases[] = {
-      {"Llama 2 7B on an Alpaca step", 90, kLlama2, 16, 250, true},
+      {"Llama 2 7B on an Alpaca step, with gaps between rows", 90, kLlama2, 16, 250, true, {8, 16}},
       {"Llama 3.1 8B, as many short examples as a call takes", 90, kLlama3, kMostCudnnSlots, 32, true},
       {"Llama 3.1 8B, one long example", 90, kLlama3, 1, 8192, false},
       {"the self-check's shape", 90, {4, 2, 128}, 5, 20, false},
@@ -53,7 +54,7 @@ TEST_CASE("real cuDNN: builds our plans within the planned workspace" * skip_unl
       {"Llama 2 7B on an A100, in a single slot", 80, kLlama2, 1, 2048, false},
       {"Mistral 7B, past its window", 90, {32, 8, 128, 4096}, 1, 8192, true},
       {"the self-check's window on an A100", 80, {2, 1, 128, 12}, 2, 131, true},
-      {"SmolLM2 on an RTX 4090", 89, {9, 3, 64}, 8, 100, true},
+      {"SmolLM2 on an RTX 4090, with gaps", 89, {9, 3, 64}, 8, 100, true, {16, 0}},
   };
   for (const auto& test : cases) {
     INFO(std::string(test.why));
@@ -72,7 +73,8 @@ TEST_CASE("real cuDNN: builds our plans within the planned workspace" * skip_unl
     for (const bool backward : {false, true}) {
       if (!backward && !test.forward_too) continue;
       CAPTURE(backward);
-      const CudnnShape shape = cudnn_calls({{}, starts}, rows, test.heads, backward, test.sm_version).front().shape;
+      const CudnnShape shape =
+          cudnn_calls({{}, starts}, rows, test.heads, backward, test.sm_version, test.gaps).front().shape;
       const CudnnGraph graph = cudnn_graph(shape);
       const int64_t real = cudnn->build(graph)->workspace_bytes();
       const int64_t simulated = sim::cudnn_workspace_bytes(graph, test.sm_version);

@@ -158,6 +158,17 @@ cudaError_t cudaMemsetAsync(void* start, int value, size_t bytes, cudaStream_t s
   return cudaSuccess;
 }
 
+cudaError_t cudaMemset2DAsync(void* start, size_t pitch, int value, size_t width, size_t height, cudaStream_t stream) {
+  if (width > pitch) return cudaErrorInvalidValue;
+  if (width == 0 || height == 0) return cudaSuccess;
+  expect_device_range("cudaMemset2DAsync", start, (height - 1) * pitch + width);
+  const auto fill = [=] {
+    for (size_t row = 0; row < height; ++row) std::memset(static_cast<std::byte*>(start) + row * pitch, value, width);
+  };
+  sim::push_work(stream, sim::traced_fill(stream, width * height, fill));
+  return cudaSuccess;
+}
+
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
   if (flags != cudaStreamNonBlocking) sim::fail("cudaStreamCreateWithFlags: only non-blocking streams are simulated");
   sim::watch_for_host_access();

@@ -13,6 +13,7 @@ enum class PathChoice : uint8_t {
   automatic,  // the library, giving way with a warning
   library,    // the library, or a RunError that says why not
   portable,
+  flash,  // attention only: our own tensor-core kernel, or a RunError that says why not
 };
 
 struct CudaOptions {
