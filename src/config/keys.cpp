@@ -243,8 +243,9 @@ void add_cuda_keys(KeyAdder key, Config& c) {
   key("cuda.matmul", choice(c.cuda.matmul, {"auto", "cublaslt", "portable"}), "auto",
       "auto is cuBLASLt, falling back to Temper's portable kernel. cublaslt makes any fallback an error.",
       {.idle = on_cpu, .identifies_job = false});
-  key("cuda.attention", choice(c.cuda.attention, {"auto", "cudnn", "portable"}), "auto",
-      "auto is cuDNN, falling back to Temper's portable kernel. cudnn makes any fallback an error.",
+  key("cuda.attention", choice(c.cuda.attention, {"auto", "cudnn", "flash", "portable"}), "auto",
+      "auto is the faster of cuDNN and Temper's flash kernel, falling back to its portable kernel. "
+      "cudnn and flash make any fallback an error.",
       {.idle = on_cpu, .identifies_job = false});
 }
 

@@ -14,6 +14,9 @@ namespace {
 template <class Path>
 PathChoice path_choice(Path path) {
   if (path == Path::automatic) return PathChoice::automatic;
+  if constexpr (requires { Path::flash; }) {
+    if (path == Path::flash) return PathChoice::flash;
+  }
   return path == Path::portable ? PathChoice::portable : PathChoice::library;
 }
 

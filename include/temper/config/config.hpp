@@ -35,7 +35,7 @@ enum class RecomputeChoice : uint8_t { automatic, none, selective, full };
 enum class Toggle : uint8_t { automatic, always, never };
 enum class ProfilerStep : uint8_t { optimizer_step, micro_batch };
 enum class MatmulPath : uint8_t { automatic, cublaslt, portable };
-enum class AttentionPath : uint8_t { automatic, cudnn, portable };
+enum class AttentionPath : uint8_t { automatic, cudnn, flash, portable };
 
 struct ByteSize {
   int64_t bytes = 0;
