@@ -21,6 +21,7 @@ CublasLtApi open_cublaslt() {
           .set_preference = TEMPER_FUNCTION(file, cublasLtMatmulPreferenceSetAttribute),
           .destroy_preference = TEMPER_FUNCTION(file, cublasLtMatmulPreferenceDestroy),
           .find_algorithms = TEMPER_FUNCTION(file, cublasLtMatmulAlgoGetHeuristic),
+          .check_algorithm = TEMPER_FUNCTION(file, cublasLtMatmulAlgoCheck),
           .matmul = TEMPER_FUNCTION(file, cublasLtMatmul)};
 }
 

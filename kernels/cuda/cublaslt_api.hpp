@@ -10,6 +10,8 @@ namespace temper::cuda {
 struct CublasLtApi {
   std::string name;         // "cuBLASLt 13.1.0"
   std::string description;  // and where it is
+  // About what a call costs the host. Timing a product that is over sooner would measure the host.
+  double call_seconds = 1e-5;
 
   decltype(&cublasLtCreate) create;
   decltype(&cublasLtDestroy) destroy;
@@ -23,6 +25,7 @@ struct CublasLtApi {
   decltype(&cublasLtMatmulPreferenceSetAttribute) set_preference;
   decltype(&cublasLtMatmulPreferenceDestroy) destroy_preference;
   decltype(&cublasLtMatmulAlgoGetHeuristic) find_algorithms;
+  decltype(&cublasLtMatmulAlgoCheck) check_algorithm;
   decltype(&cublasLtMatmul) matmul;
 };
 

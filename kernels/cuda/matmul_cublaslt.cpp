@@ -1,14 +1,23 @@
 #include "kernels/cuda/matmul_cublaslt.hpp"
 
+#include <algorithm>
 #include <bit>
+#include <cfloat>
 
 #include "kernels/cuda/shared_library.hpp"
+#include "kernels/cuda/stopwatch.hpp"
 
 namespace temper::cuda {
 namespace {
 
 // A step uses a few dozen plans, but the count of labelled tokens makes some of them new at every step.
 constexpr size_t kMostMatmulPlans = 4096;
+constexpr int kTimedChoices = 6;
+
+// 16, 32, 48, 64, 80, 96, 112, 128, 160, 192, …: four to each doubling.
+int64_t top_of_bucket(int64_t count) {
+  return round_up(count, std::max<int64_t>(16, static_cast<int64_t>(std::bit_floor<uint64_t>(count)) / 4));
+}
 
 }  // namespace
 
@@ -21,6 +30,37 @@ CublasLtMatmul::Operand CublasLtMatmul::Operand::of(ConstTensor tensor) {
           .alignment = 1U << std::countr_zero(reinterpret_cast<uintptr_t>(tensor.data()) | kBestAlignment)};
 }
 
+// On an H100, with bf16 inputs. No chip that we build for is faster.
+double CublasLtMatmul::Problem::least_seconds() const {
+  constexpr double kFlopsPerSecond = 1e15;
+  constexpr double kBytesPerSecond = 3.35e12;
+  const auto elements = [](const Operand& x) { return static_cast<double>(x.rows * x.cols); };
+  const auto bytes = [&](const Operand& x) { return elements(x) * (x.type == CUDA_R_32F ? 4 : 2); };
+  const auto depth = static_cast<double>(transpose_left ? left.rows : left.cols);
+  return std::max(2 * elements(result) * depth / kFlopsPerSecond,
+                  (bytes(left) + bytes(right) + bytes(result)) / kBytesPerSecond);
+}
+
+// Whether tokens are a product's outer size or its depth, they count the rows of our tensors, which are cuBLASLt's
+// columns. A weight's sizes stay exact, since each is also the width of some operand.
+CublasLtMatmul::Problem CublasLtMatmul::Problem::bucket() const {
+  Problem rounded = *this;
+  for (Operand* operand : {&rounded.left, &rounded.right, &rounded.result})
+    operand->cols = top_of_bucket(operand->cols);
+  return rounded;
+}
+
+// Read as column-major, each matrix is its transpose, and cᵀ = op(b)ᵀ · op(a)ᵀ. So b goes on the left.
+CublasLtMatmul::Problem CublasLtMatmul::Call::problem() const {
+  return {.left = Operand::of(b),
+          .right = Operand::of(a),
+          .result = Operand::of(c),
+          .transpose_left = options.transpose_b,
+          .transpose_right = options.transpose_a,
+          .accumulate = options.accumulate,
+          .workspace_bytes = static_cast<uint64_t>(workspace.bytes())};
+}
+
 CublasLtMatmul::CublasLtMatmul(CublasLtApi api, cudaStream_t stream)
     : api_(std::move(api)), stream_(stream), handle_(nullptr, api_.destroy) {
   cublasLtHandle_t handle = nullptr;
@@ -28,38 +68,85 @@ CublasLtMatmul::CublasLtMatmul(CublasLtApi api, cudaStream_t stream)
   handle_.reset(handle);
 }
 
-// Read as column-major, each matrix is its transpose, and cᵀ = op(b)ᵀ · op(a)ᵀ. So b goes on the left.
 void CublasLtMatmul::run(Tensor c, ConstTensor a, ConstTensor b, const MatmulOptions& options, Tensor workspace) {
-  const Plan& plan = plan_for({Operand::of(b), Operand::of(a), Operand::of(c), options.transpose_b, options.transpose_a,
-                               static_cast<uint64_t>(workspace.bytes())});
+  const Call call{c, a, b, options, workspace};
+  Plan& plan = plan_for(call);
+  if (plan.is_of_bucket) {
+    if (queue(plan.algorithm.value(), plan, call) == CUBLAS_STATUS_SUCCESS) return;
+    take_first_choice(plan, call.problem());  // passing the library's check is no promise that it runs
+  }
   if (!plan.algorithm) {
     throw LibraryError("{} has no algorithm for {} [{}, {}] from {} [{}, {}] and [{}, {}]", name(), name_of(c.dtype()),
                        c.rows(), c.cols(), name_of(a.dtype()), a.rows(), a.cols(), b.rows(), b.cols());
   }
-  const float beta = options.accumulate ? 1 : 0;  // at 0, c is not read
-  expect(api_.matmul(handle_.get(), plan.operation.get(), &options.scale, b.data(), plan.left.get(), a.data(),
-                     plan.right.get(), &beta, c.data(), plan.result.get(), c.data(), plan.result.get(),
-                     &*plan.algorithm, workspace.data(), workspace.bytes(), stream_),
-         "cublasLtMatmul");
+  expect(queue(*plan.algorithm, plan, call), "cublasLtMatmul");
 }
 
-// Takes the heuristic's first choice. Nothing is timed, so a run picks the same algorithms every time.
-const CublasLtMatmul::Plan& CublasLtMatmul::plan_for(const Problem& problem) {
+// A plan follows from its problem and its bucket's winner, so one that is forgotten comes back the same.
+CublasLtMatmul::Plan& CublasLtMatmul::plan_for(const Call& call) {
+  const Problem problem = call.problem();
   if (const auto known = plans_.find(problem); known != plans_.end()) return known->second;
   if (plans_.size() == kMostMatmulPlans) plans_.clear();
 
   Plan plan{make_operation(problem), make_layout(problem.left), make_layout(problem.right),
             make_layout(problem.result)};
-  cublasLtMatmulHeuristicResult_t best{};
+  if (timing_ && problem.least_seconds() >= api_.call_seconds) {
+    auto winner = winners_.find(problem.bucket());
+    if (winner == winners_.end()) winner = winners_.emplace(problem.bucket(), time_choices(plan, call)).first;
+    plan.algorithm = winner->second;
+    plan.is_of_bucket = plan.algorithm && suits(*plan.algorithm, plan, problem);
+  }
+  if (!plan.is_of_bucket) take_first_choice(plan, problem);
+  return plans_.emplace(problem, std::move(plan)).first->second;
+}
+
+void CublasLtMatmul::take_first_choice(Plan& plan, const Problem& problem) const {
+  const std::vector<Algorithm> choices = ask_heuristic(plan, problem, 1);
+  plan.algorithm = choices.empty() ? std::nullopt : std::optional(choices.front());
+  plan.is_of_bucket = false;
+}
+
+// Best first, by the library's estimate.
+std::vector<CublasLtMatmul::Algorithm> CublasLtMatmul::ask_heuristic(const Plan& plan, const Problem& problem,
+                                                                     int most) const {
+  std::vector<cublasLtMatmulHeuristicResult_t> results(most);
   int found = 0;
   const cublasStatus_t status =
       api_.find_algorithms(handle_.get(), plan.operation.get(), plan.left.get(), plan.right.get(), plan.result.get(),
-                           plan.result.get(), make_preference(problem).get(), 1, &best, &found);
-  if (status != CUBLAS_STATUS_NOT_SUPPORTED) {
-    expect(status, "cublasLtMatmulAlgoGetHeuristic");
-    if (found > 0 && best.state == CUBLAS_STATUS_SUCCESS) plan.algorithm = best.algo;
+                           plan.result.get(), make_preference(problem).get(), most, results.data(), &found);
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};
+  expect(status, "cublasLtMatmulAlgoGetHeuristic");
+  std::vector<Algorithm> choices;
+  for (int i = 0; i < found; ++i) {
+    if (results[i].state == CUBLAS_STATUS_SUCCESS) choices.push_back(results[i].algo);
   }
-  return plans_.emplace(problem, std::move(plan)).first->second;
+  return choices;
+}
+
+// Trials run on the call's own tensors, since the plan has no room for another c. Their scale is 2⁻¹²⁶: at 0 a library
+// may skip the product, and at this it does all the work, while what it adds to c is some 90 bits below the last
+// that the real product will leave there.
+std::optional<CublasLtMatmul::Algorithm> CublasLtMatmul::time_choices(const Plan& plan, Call trial) const {
+  const std::vector<Algorithm> choices = ask_heuristic(plan, trial.problem(), kTimedChoices);
+  if (choices.size() < 2) return std::nullopt;
+  trial.options.scale = FLT_MIN;
+  const std::optional<size_t> fastest = find_fastest(
+      stream_, choices.size(), [&](size_t i) { return queue(choices[i], plan, trial) == CUBLAS_STATUS_SUCCESS; });
+  return fastest ? std::optional(choices[*fastest]) : std::nullopt;
+}
+
+bool CublasLtMatmul::suits(const Algorithm& algorithm, const Plan& plan, const Problem& problem) const {
+  cublasLtMatmulHeuristicResult_t needs{};
+  return api_.check_algorithm(handle_.get(), plan.operation.get(), plan.left.get(), plan.right.get(), plan.result.get(),
+                              plan.result.get(), &algorithm, &needs) == CUBLAS_STATUS_SUCCESS &&
+         needs.workspaceSize <= problem.workspace_bytes;
+}
+
+cublasStatus_t CublasLtMatmul::queue(const Algorithm& algorithm, const Plan& plan, const Call& call) const {
+  const float beta = call.options.accumulate ? 1 : 0;  // at 0, c is not read
+  return api_.matmul(handle_.get(), plan.operation.get(), &call.options.scale, call.b.data(), plan.left.get(),
+                     call.a.data(), plan.right.get(), &beta, call.c.data(), plan.result.get(), call.c.data(),
+                     plan.result.get(), &algorithm, call.workspace.data(), call.workspace.bytes(), stream_);
 }
 
 CublasLtMatmul::Owned<cublasLtMatmulDesc_t> CublasLtMatmul::make_operation(const Problem& problem) const {

@@ -4,11 +4,13 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <set>
 #include <vector>
 
 #include "kernels/cuda/shared_library.hpp"
 #include "temper/core/numeric.hpp"
 #include "test/sim/activity.hpp"
+#include "test/sim/standins/cublaslt_algorithms.hpp"
 #include "test/sim/standins/library_faults.hpp"
 
 namespace temper::cuda {
@@ -16,11 +18,14 @@ namespace {
 namespace lt {
 
 using sim::LibraryFault;
+using sim::LtAlgorithm;
+using Sizes = std::array<int64_t, 3>;  // m, n and k
 
 LibraryFault next_fault = LibraryFault::none;  // of the handle about to be created
 
 struct Handle {
   LibraryFault fault;
+  std::set<std::pair<LtAlgorithm, Sizes>> vouched_for = {};  // by the heuristic or by a check
 };
 
 struct Operation {
@@ -52,7 +57,7 @@ struct Layout {
   int64_t leading;
 };
 
-// With the library's defaults. The algorithm that the heuristic returns needs all that its preference allows.
+// With the library's defaults. What the heuristic returns needs all the alignment that its preference allows.
 struct Preference {
   uint64_t workspace_bytes = 0;
   std::array<uint32_t, 4> alignments = {256, 256, 256, 256};
@@ -60,8 +65,8 @@ struct Preference {
 };
 
 struct Algorithm {
+  uint64_t id;  // an LtAlgorithm
   Preference needs;
-  std::array<int64_t, 3> sizes;  // m, n and k that it was chosen for
 };
 static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
 
@@ -151,7 +156,17 @@ struct Product {
            "this combination of types is not supported");
   }
 
-  std::array<int64_t, 3> sizes() const { return {d.rows, d.cols, depth}; }
+  Sizes sizes() const { return {d.rows, d.cols, depth}; }
+  bool allows(LtAlgorithm id) const { return id != LtAlgorithm::tiled || d.cols % 2 == 0; }
+
+  uint64_t workspace_bytes(const Algorithm& algorithm) const {
+    return LtAlgorithm(algorithm.id) == LtAlgorithm::split ? 16 * d.rows * d.cols : algorithm.needs.workspace_bytes;
+  }
+
+  double seconds(LtAlgorithm id) const {
+    const double factors[] = {1, 1.5, 0.5, depth > std::max(d.rows, d.cols) ? 0.25 : 2};
+    return factors[static_cast<int>(id)] * 1e-12 * static_cast<double>(d.rows * d.cols * depth);
+  }
 
   Operation operation;
   Layout a;
@@ -167,16 +182,42 @@ cublasStatus_t find_algorithms(cublasLtHandle_t handle, cublasLtMatmulDesc_t ope
                                cublasLtMatmulHeuristicResult_t* results, int* found) {
   demand(wanted > 0, "no algorithm was asked for");
   const Product product(operation, a, b, c, d);
-  const Algorithm algorithm{as<Preference>(preference), product.sizes()};
-  demand((algorithm.needs.reductions & ~uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}) == 0,
+  const Preference& allowed = as<Preference>(preference);
+  demand((allowed.reductions & ~uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}) == 0,
          "the preference allows sums in the output's type");
   *found = 0;
   const LibraryFault fault = as<Handle>(handle).fault;
   if (fault == LibraryFault::refusing) return CUBLAS_STATUS_NOT_SUPPORTED;
   if (fault == LibraryFault::picky && product.depth > 64) return CUBLAS_STATUS_SUCCESS;
-  *found = 1;
-  results[0] = {.workspaceSize = algorithm.needs.workspace_bytes, .state = CUBLAS_STATUS_SUCCESS};
-  std::memcpy(results[0].algo.data, &algorithm, sizeof algorithm);
+  for (const LtAlgorithm id : {LtAlgorithm::plain, LtAlgorithm::slow, LtAlgorithm::tiled, LtAlgorithm::split}) {
+    const Algorithm algorithm{static_cast<uint64_t>(id), allowed};
+    if (*found == wanted || !product.allows(id) || product.workspace_bytes(algorithm) > allowed.workspace_bytes)
+      continue;
+    cublasLtMatmulHeuristicResult_t& result = results[(*found)++];
+    result = {.workspaceSize = product.workspace_bytes(algorithm), .state = CUBLAS_STATUS_SUCCESS};
+    std::memcpy(result.algo.data, &algorithm, sizeof algorithm);
+    as<Handle>(handle).vouched_for.emplace(id, product.sizes());
+  }
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+Algorithm read_algorithm(const cublasLtMatmulAlgo_t* opaque) {
+  demand(opaque != nullptr, "the stand-in needs an algorithm from the heuristic");
+  return attribute_value<Algorithm>(opaque->data, sizeof(Algorithm));
+}
+
+// It knows nothing of the caller's workspace, and only reports how much is needed.
+cublasStatus_t check_algorithm(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation, cublasLtMatrixLayout_t a,
+                               cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                               const cublasLtMatmulAlgo_t* opaque, cublasLtMatmulHeuristicResult_t* result) {
+  demand(result != nullptr, "a check has nowhere to put its result");
+  const Product product(operation, a, b, c, d);
+  const Algorithm algorithm = read_algorithm(opaque);
+  const LtAlgorithm id = sim::which_algorithm(*opaque);
+  if (!product.allows(id)) return CUBLAS_STATUS_NOT_SUPPORTED;
+  result->workspaceSize = product.workspace_bytes(algorithm);
+  result->state = CUBLAS_STATUS_SUCCESS;
+  as<Handle>(handle).vouched_for.emplace(id, product.sizes());
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -194,10 +235,14 @@ std::vector<float> along_depth(const Layout& layout, const void* data, bool dept
   return values;
 }
 
-// Reads only our own copies, and is most of a simulated run's arithmetic.
-__attribute__((no_sanitize("address", "undefined"))) double dot(const float* x, const float* y, int64_t size) {
+// Reads only our own copies, and is most of a simulated run's arithmetic. With `parts` over 1, they are summed in fp32.
+__attribute__((no_sanitize("address", "undefined"))) double dot(const float* x, const float* y, int64_t size,
+                                                                int parts) {
   double sum = 0;
-  for (int64_t i = 0; i < size; ++i) sum += double{x[i]} * y[i];
+  for (int part = 0; part < parts; ++part) {
+    for (int64_t i = part; i < size; i += parts) sum += double{x[i]} * y[i];
+    if (parts > 1) sum = static_cast<float>(sum);
+  }
   return sum;
 }
 
@@ -209,9 +254,10 @@ cublasStatus_t matmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation, c
                       cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* chosen, void* workspace,
                       size_t workspace_bytes, cudaStream_t stream) {
   const Product p(operation, a_layout, b_layout, c_layout, d_layout);
-  demand(chosen != nullptr, "the stand-in needs an algorithm from the heuristic");
-  const auto algorithm = attribute_value<Algorithm>(chosen->data, sizeof(Algorithm));
-  demand(algorithm.sizes == p.sizes(), "the algorithm was chosen for other sizes");
+  const Algorithm algorithm = read_algorithm(chosen);
+  const LtAlgorithm id = sim::which_algorithm(*chosen);
+  demand(as<Handle>(handle).vouched_for.contains({id, p.sizes()}),
+         "the algorithm was chosen for other sizes, and has not passed a check for these");
   const std::pair<const void*, Layout> operands[] = {{a, p.a}, {b, p.b}, {c, p.c}, {d, p.d}};
   for (int i = 0; i < 4; ++i) {
     const auto& [data, layout] = operands[i];
@@ -219,7 +265,7 @@ cublasStatus_t matmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation, c
     demand(sim::is_device_range(data, layout.span_bytes()), "an operand is not within one device allocation");
   }
   demand(c != d || p.c.leading == p.d.leading, "in place, c and d must have one layout");
-  demand(workspace_bytes >= algorithm.needs.workspace_bytes, "the workspace is smaller than the preference said");
+  demand(workspace_bytes >= p.workspace_bytes(algorithm), "the workspace is smaller than the algorithm needs");
   demand(workspace_bytes == 0 ||
              (is_aligned(workspace, 256) && sim::is_device_range(workspace, static_cast<int64_t>(workspace_bytes))),
          "the workspace must be device memory, aligned to 256 bytes");
@@ -238,11 +284,12 @@ cublasStatus_t matmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation, c
     for (int64_t col = 0; col < p.d.cols; ++col) {
       for (int64_t row = 0; row < p.d.rows; ++row) {
         const double old = beta == 0 ? 0 : beta * p.c.get(c, row, col);
-        const double product = dot(&left[row * p.depth], &right[col * p.depth], p.depth);
+        const double product = dot(&left[row * p.depth], &right[col * p.depth], p.depth, static_cast<int>(id) + 1);
         p.d.set(d, row, col, static_cast<float>(alpha * product + old));
       }
     }
   });
+  if (alpha != 0) sim::take_time(stream, p.seconds(id));  // BLAS need not multiply by zero
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -258,6 +305,7 @@ CublasLtApi open_cublaslt() {
   if (lt::next_fault == sim::LibraryFault::missing) throw LibraryError("the cuBLASLt stand-in was not found");
   return {.name = "cuBLASLt stand-in",
           .description = "cuBLASLt stand-in of the simulator",
+          .call_seconds = environment_flag("TEMPER_SIM_TIME_PRODUCTS") ? 0 : CublasLtApi{}.call_seconds,
           .create = [](cublasLtHandle_t* handle) { return lt::create(handle, lt::Handle{lt::next_fault}); },
           .destroy = lt::destroy<lt::Handle>,
           .status_name = lt::status_name,
@@ -270,6 +318,7 @@ CublasLtApi open_cublaslt() {
           .set_preference = lt::set_preference,
           .destroy_preference = lt::destroy<lt::Preference>,
           .find_algorithms = lt::find_algorithms,
+          .check_algorithm = lt::check_algorithm,
           .matmul = lt::matmul};
 }
 
