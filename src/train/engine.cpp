@@ -38,7 +38,7 @@ void Engine::step(int64_t index, const Batch& batch, double learning_rate) {
   const Tensor squared_norm = sums.slice_cols(1, 1);
   const Tensor flops = sums.slice_cols(2, 1);
 
-  const std::vector<Pass> passes = feed_.send(batch.passes, dropout_[index]);
+  const std::vector<Pass> passes = send(batch.passes, index);
   ops_.fill(sums, 0);
   double own_flops = 0;
   for (const Pass& pass : passes) {
@@ -55,6 +55,15 @@ void Engine::step(int64_t index, const Batch& batch, double learning_rate) {
   optimizer_.update(index, learning_rate, squared_norm);
 }
 
+void Engine::send_ahead(int64_t index, const Batch& batch) { ahead_ = {index, send(batch.passes, index)}; }
+
+// Anything else that is sent, such as an evaluation's pass, displaces what was sent ahead.
+std::vector<Pass> Engine::send(std::span<const PackedPass> packed, std::optional<int64_t> step_index) {
+  std::optional<SentAhead> ahead = std::exchange(ahead_, std::nullopt);
+  if (ahead && ahead->index == step_index) return std::move(ahead->passes);
+  return feed_.send(packed, step_index ? std::optional(dropout_[*step_index]) : std::nullopt);
+}
+
 std::vector<StepSums> Engine::collect() {
   std::vector<StepSums> sums(std::exchange(uncollected_, 0));
   ops_.runtime().download(sums.data(), sums_.data(), sums_.slice_rows(0, std::ssize(sums)).bytes());
@@ -63,7 +72,7 @@ std::vector<StepSums> Engine::collect() {
 
 double Engine::loss_sum(const PackedPass& pass) {
   const MemoryUse last_step = arena_.peak();
-  const Pass sent = feed_.send({&pass, 1}, std::nullopt).front();
+  const Pass sent = send({&pass, 1}, std::nullopt).front();
   const Buffer room = temporary(ops_, "token losses", DType::f32, {1, sent.rows()});
   const ConstTensor own = model_.token_losses(sent, room);
   std::vector<float> losses(own.cols());
@@ -78,7 +87,7 @@ std::vector<float> Engine::next_logits(std::span<const int32_t> ids, int64_t pas
   pass.add({{ids.begin(), ids.end()}, std::vector(ids.size(), kNoLabel)}, 0);
   std::iota(pass.positions.begin(), pass.positions.end(), static_cast<int32_t>(past));
   const Buffer on_device = temporary(ops_, "logits", DType::f32, {1, model_.spec().llama.vocabulary});
-  model_.next_logits(feed_.send({&pass, 1}, std::nullopt).front(), on_device, cache_, past);
+  model_.next_logits(send({&pass, 1}, std::nullopt).front(), on_device, cache_, past);
   std::vector<float> logits(on_device.cols());
   ops_.runtime().download(logits.data(), on_device.data(), on_device.bytes());
   return logits;

@@ -57,16 +57,26 @@ class TrainingLoop {
       if (const int signal = conclude_step(start.steps, /*evaluates=*/true)) return signal;
     }
     const Profiler profiler(config_, run_.profiled);
+    std::optional<Batch> next;
     for (int64_t step = start.steps; step < steps_; ++step) {
       const Range range("step", step);
-      const Batch batch = run_.batches.pack(step);
+      const Batch batch = next ? std::move(*next) : run_.batches.pack(step);
       const double rate = learning_rate(config_, step, steps_);
       run_.engine.step(step, batch, rate);
+      next = prepare_ahead(step + 1);
       metrics_.record(step, run_.batches.schedule.epoch_of(step), batch, rate);
       give_up_if_diverged();
       if (const int signal = conclude_step(step + 1, evaluates_after(step))) return signal;
     }
     return 0;
+  }
+
+  // Logging waits for the step just queued, so a GPU is sent the next one first. The CPU has nothing to overlap.
+  std::optional<Batch> prepare_ahead(int64_t step) {
+    if (step == steps_ || run_.profiled.backend.cuda_device < 0) return std::nullopt;
+    std::optional<Batch> batch = run_.batches.pack(step);
+    run_.engine.send_ahead(step, *batch);
+    return batch;
   }
 
   // Evaluates and saves, as far as that is due after step `number`. Returns the signal that stops the run, or 0.

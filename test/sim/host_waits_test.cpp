@@ -1,5 +1,8 @@
+#include <fmt/ranges.h>
+
 #include <cstdio>
 
+#include "test/support/random_model.hpp"
 #include "test/support/tiny_run.hpp"
 
 namespace temper::testing {
@@ -8,14 +11,16 @@ namespace {
 struct RunCounts {
   int launches = 0;
   int host_waits = 0;
+  int overlapped_uploads = 0;
 };
 
 RunCounts counts_of_run(TinyRun& tiny, const Words& overrides) {
   const ScopedEnvironment counting("TEMPER_SIM_COUNTS", "1");
   const std::string err = tiny.train(Words{"device=cuda", "log_every_n_steps=100"} + overrides, "./train-sim").err;
   RunCounts counts;
-  REQUIRE(std::sscanf(err.substr(err.rfind("simulator: ")).c_str(), "simulator: %d launches, %d host waits",
-                      &counts.launches, &counts.host_waits) == 2);
+  REQUIRE(std::sscanf(err.substr(err.rfind("simulator: ")).c_str(),
+                      "simulator: %d launches, %d host waits, %d overlapped uploads", &counts.launches,
+                      &counts.host_waits, &counts.overlapped_uploads) == 3);
   return counts;
 }
 
@@ -32,6 +37,30 @@ TEST_CASE("host waits: there is none inside a step") {
     // Two more steps, and more passes. Before each step the host waits once, for the step before the last.
     CHECK(more.host_waits == two_steps.host_waits + 2);
   }
+}
+
+TEST_CASE("host waits: the next batch is on its way before the host waits for a step's loss") {
+  TinyRun tiny;
+  const Words job{"log_every_n_steps=1", "max_seq_len=30", "batch_size=1"};
+  CHECK(counts_of_run(tiny, job + Words{"max_steps=4"}).overlapped_uploads ==
+        counts_of_run(tiny, job + Words{"max_steps=1"}).overlapped_uploads + 3);
+}
+
+TEST_CASE("host waits: those that time products die out, though every step has another length") {
+  TinyRun tiny;
+  const ScopedEnvironment timing("TEMPER_SIM_TIME_PRODUCTS", "1");
+  std::string rows;
+  for (const int length : {3, 19, 9, 24, 14, 21, 6, 30}) {  // the first two reach both buckets of labelled tokens
+    rows += fmt::format("{{\"input_ids\": [{}]}}\n", fmt::join(std::vector(length, length), ", "));
+  }
+  const LlamaConfig narrow{
+      .layers = 1, .hidden = 8, .intermediate = 8, .heads = {1, 1, 8}, .vocabulary = 32, .max_positions = 128};
+  const Words job{write_random_model(tiny, "narrow", narrow), "method=full", "batch_size=1",
+                  "dataset.path=" + tiny.dir().write("varied.jsonl", rows).string()};
+  const auto waits = [&](const Words& more) { return counts_of_run(tiny, job + more).host_waits; };
+  const int early = waits({"max_steps=2"});
+  CHECK(waits({"max_steps=8"}) == early + 6);  // one before each step
+  CHECK(waits({"max_steps=2", "deterministic=true"}) < early);
 }
 
 }  // namespace

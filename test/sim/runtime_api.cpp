@@ -146,6 +146,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   const bool pageable_target = check_copy_side(to, bytes, kind != cudaMemcpyDeviceToHost);
   const bool pageable_source = check_copy_side(from, bytes, kind != cudaMemcpyHostToDevice);
   const bool pageable = pageable_target || pageable_source;
+  if (kind == cudaMemcpyHostToDevice && !pageable) sim::count_upload(stream);
   sim::push_work(stream, sim::traced_copy(stream, bytes, kind, pageable, [=] { std::memcpy(to, from, bytes); }));
   if (pageable) sim::wait_for(sim::mark_of(stream));
   return cudaSuccess;

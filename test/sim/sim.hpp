@@ -37,6 +37,8 @@ void set_order(Order order);
 struct Counts {
   int64_t launches = 0;    // kernels, and calls of enqueue()
   int64_t host_waits = 0;  // calls in which the host would wait for the device
+  // Copies to the device that were queued while the latest launch had yet to run, and that need not wait for it.
+  int64_t overlapped_uploads = 0;
 };
 Counts counts();
 

@@ -40,6 +40,7 @@ struct Streams {
   std::deque<CUstream_st> all{1};  // the first is the default stream, which orders nothing against the others
   int64_t tickets = 0;
   bool working = false;
+  Mark latest_launch;
   Counts counts;
 };
 
@@ -92,7 +93,8 @@ void push(cudaStream_t handle, Mark awaited, std::function<void()> work) {
 
 [[gnu::destructor]] void print_counts() {
   if (!environment_flag("TEMPER_SIM_COUNTS")) return;
-  fmt::print(stderr, "simulator: {} launches, {} host waits\n", counts().launches, counts().host_waits);
+  fmt::print(stderr, "simulator: {} launches, {} host waits, {} overlapped uploads\n", counts().launches,
+             counts().host_waits, counts().overlapped_uploads);
 }
 
 }  // namespace
@@ -111,6 +113,12 @@ void take_time(cudaStream_t stream, double seconds) { stream_of(stream).seconds 
 void enqueue(cudaStream_t stream, std::function<void()> work) {
   ++streams().counts.launches;
   push_work(stream, std::move(work));
+  streams().latest_launch = mark_of(stream);
+}
+
+void count_upload(cudaStream_t stream) {
+  const Mark launch = streams().latest_launch;
+  if (!has_finished(launch) && !follows(stream, launch)) ++streams().counts.overlapped_uploads;
 }
 
 void wait_for(Mark mark) {

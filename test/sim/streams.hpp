@@ -22,6 +22,9 @@ void push_work(cudaStream_t stream, std::function<void()> work);
 void push_wait(cudaStream_t stream, Mark awaited);
 Mark mark_of(cudaStream_t stream);
 
+// Call it before a copy to the device is queued on `stream`.
+void count_upload(cudaStream_t stream);
+
 // Each is one wait of the host.
 void wait_for(Mark mark);
 void wait_for_all_streams();

@@ -69,6 +69,13 @@ TEST_CASE("training: the host running ahead, in the plain arena, changes no bit"
   CHECK(tiny.train(job + Words{"log_every_n_steps=100"}, "./train-sim").weights() == waiting);
 }
 
+TEST_CASE("training: an evaluation, which displaces the batch that was sent ahead, changes no bit") {
+  TinyRun tiny;
+  const Words job{"device=cuda", "deterministic=true", "max_seq_len=10", "lora.dropout=0.1"};
+  const Words evaluating{"eval.path=" + (tiny.dir() / "rows.jsonl").string(), "eval.every_n_steps=1"};
+  CHECK(tiny.train(job + evaluating, "./train-sim").weights() == tiny.train(job, "./train-sim").weights());
+}
+
 TEST_CASE("training: each tensor's gradient has the same bits however activations are kept") {
   Backend gpu = open_cuda_backend({.deterministic = true});
   check_gradients_in_every_memory_mode(gpu, DType::bf16);

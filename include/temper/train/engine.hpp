@@ -53,6 +53,9 @@ class Engine {
   // Queues optimizer step `index`: each pass, then the update.
   void step(int64_t index, const Batch& batch, double learning_rate);
 
+  // Starts copying the data of the next call of step(), beside the work queued so far. `batch` must last until then.
+  void send_ahead(int64_t index, const Batch& batch);
+
   // Waits for the device. Returns the sums of the steps since the last call, which are at most kMaxUncollected.
   std::vector<StepSums> collect();
 
@@ -63,12 +66,20 @@ class Engine {
   std::vector<float> next_logits(std::span<const int32_t> ids, int64_t past);
 
  private:
+  struct SentAhead {
+    int64_t index;
+    std::vector<Pass> passes;
+  };
+
+  std::vector<Pass> send(std::span<const PackedPass> packed, std::optional<int64_t> step_index);
+
   DataExtent data_;
   Arena arena_;
   Ops ops_;
   Llama model_;
   Optimizer optimizer_;
   Feed feed_;
+  std::optional<SentAhead> ahead_;
   Buffer sums_;   // [kMaxUncollected, 3] fp32, a StepSums each
   Buffer cache_;  // only for generation
   int64_t uncollected_ = 0;
