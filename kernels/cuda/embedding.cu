@@ -4,15 +4,21 @@
 namespace temper::cuda {
 namespace {
 
+constexpr int kGatherThreads = 256;
+
 // y[n] = table[ids[n]].
 // Bytes:  reads and writes one row a token; bandwidth-bound. 4096 x 4096 in bf16 moves 67 MB, so at least 20 µs
 //         at 3.35 TB/s.
-// Launch: PackGrid over y.
+// Launch: a block for each row. No load can start before the id has come, so a thread then starts a tile's worth.
 template <class T, int N>
 __global__ void gather_rows_kernel(T* __restrict__ y, const T* __restrict__ table, const int32_t* __restrict__ ids,
-                                   PackGrid<N> grid) {
-  const auto at = grid.place();
-  if (at.inside) Pack<T, N>::load(table + ids[at.row] * grid.cols() + at.col).store(y + at.row * grid.cols() + at.col);
+                                   int cols) {
+  const T* from = table + int64_t{ids[blockIdx.x]} * cols;
+  T* to = y + int64_t{blockIdx.x} * cols;
+  for (int tile = 0; tile < cols; tile += tile_width<N>()) {
+    const auto xs = RowTile<T, N>::load(from, tile, cols);
+    for_own_packs<N>(tile, cols, [&](int k, int col) { xs[k].store(to + col); });
+  }
 }
 
 // The rows of x, by rising id.
@@ -49,11 +55,15 @@ __global__ void scatter_add_rows_kernel(Table* __restrict__ table, const T* __re
 
   Table* target = table + id * grid.cols() + at.col;
   const auto old = Pack<Table, N>::load(target);
+  const auto load_row = [&](int64_t rank) { return Pack<T, N>::load(x + sorted.row(rank) * grid.cols() + at.col); };
+  const auto first = load_row(at.row);  // in flight during the search
   const int64_t end = sorted.end_of_run(at.row, grid.rows());
-  float sum[N] = {};
+  float sum[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) sum[i] = first[i];
 #pragma unroll 4
-  for (int64_t rank = at.row; rank < end; ++rank) {
-    const auto addend = Pack<T, N>::load(x + sorted.row(rank) * grid.cols() + at.col);
+  for (int64_t rank = at.row + 1; rank < end; ++rank) {
+    const auto addend = load_row(rank);
 #pragma unroll
     for (int i = 0; i < N; ++i) sum[i] += addend[i];
   }
@@ -73,9 +83,9 @@ void scatter_into(const CudaContext& context, Tensor table, ConstTensor x, Sorte
 
 void gather_rows(const CudaContext& context, Tensor y, ConstTensor table, ConstTensor ids) {
   with_packs({y, table}, [&]<class T, int N>() {
-    const PackGrid<N> grid(y.shape());
-    launch(gather_rows_kernel<T, N>, grid.launch_shape(), context.stream, y.as<T>(), table.as<T>(), ids.as<int32_t>(),
-           grid);
+    const LaunchShape shape{dim3(narrow_count(y.rows())), dim3(threads_for_row<N>(y.cols(), kGatherThreads))};
+    launch(gather_rows_kernel<T, N>, shape, context.stream, y.as<T>(), table.as<T>(), ids.as<int32_t>(),
+           narrow_count(y.cols()));
   });
 }
 

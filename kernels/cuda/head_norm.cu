@@ -44,32 +44,51 @@ struct HeadSet {
   int64_t raw_width;
 };
 
+__device__ int first_own_col() { return static_cast<int>(threadIdx.x) % kTeamLanes * kOctet; }
+
 // Calls body(col, left) for each of this thread's octets of a head.
 template <class Body>
 __device__ __forceinline__ void for_own_octets(int dim, Body body) {
-  for (int col = static_cast<int>(threadIdx.x) % kTeamLanes * kOctet; col < dim; col += kSweep) body(col, dim - col);
+  for (int col = first_own_col(); col < dim; col += kSweep) body(col, dim - col);
 }
+
+// This thread's octets of one head. That of the first sweep is loaded once, and waits in registers.
+template <class T>
+class OwnOctets {
+ public:
+  __device__ OwnOctets(const T* head, int dim) : head_(head), dim_(dim), first_(load(first_own_col())) {}
+
+  __device__ Octet<T> at(int col) const { return col < kSweep ? first_ : load(col); }
+
+ private:
+  __device__ Octet<T> load(int col) const { return Octet<T>::load(head_ + col, dim_ - col); }
+
+  const T* head_;
+  int dim_;
+  Octet<T> first_;
+};
 
 __device__ float team_mean(float sum, int dim) { return warp_reduce<kTeamLanes>(sum, Sum{}) / static_cast<float>(dim); }
 
 // raw = a head of qkv;  the head = raw · weight / sqrt(mean(raw²) + eps).
 // Bytes:  reads the heads, and writes them twice; bandwidth-bound. 4096 rows of 40 heads of 128 in bf16 move 126 MB,
 //         so at least 38 µs at 3.35 TB/s.
-// Launch: a team for each head, in blocks of 256. The second sweep reads the head again, from cache.
+// Launch: a team for each head, in blocks of 256. Only columns past 128 are read again, from cache.
 template <class T>
 __global__ void head_norm_kernel(T* __restrict__ qkv, T* __restrict__ raw, const T* __restrict__ weight, HeadSet heads,
                                  float eps) {
   const HeadSet::Head head = heads.own(static_cast<int>(blockIdx.x) * (kHeadThreads / kTeamLanes));
+  const OwnOctets<T> x(qkv + head.in_qkv, head.dim);
   float squares = 0;
   for_own_octets(head.dim, [&](int col, int left) {
-    const auto xs = Octet<T>::load(qkv + head.in_qkv + col, left);
+    const auto xs = x.at(col);
     xs.store(raw + head.in_raw + col, left);
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) squares = fmaf(xs[i], xs[i], squares);
   });
   const float scale = rsqrtf(team_mean(squares, heads.dim) + eps);
   for_own_octets(head.dim, [&](int col, int left) {
-    const auto xs = Octet<T>::load(qkv + head.in_qkv + col, left);
+    const auto xs = x.at(col);
     const auto w = Octet<T>::load(weight + col, left);
     Octet<T>::of([&](int i) { return xs[i] * scale * w[i]; }).store(qkv + head.in_qkv + col, left);
   });
@@ -99,15 +118,18 @@ __global__ void head_norm_backward_kernel(T* __restrict__ dqkv, float* __restric
     });
   }
 
+  const OwnOctets<T> weights(weight, heads.dim);
   for (int first = static_cast<int>(blockIdx.x) * teams; first < heads.count;
        first += static_cast<int>(gridDim.x) * teams) {
     const HeadSet::Head head = heads.own(first);
+    const OwnOctets<T> x(raw + head.in_raw, head.dim);
+    const OwnOctets<T> dy(dqkv + head.in_qkv, head.dim);
     float squares = 0;
     float products = 0;
-    for_own_octets(head.dim, [&](int col, int left) {
-      const auto xs = Octet<T>::load(raw + head.in_raw + col, left);
-      const auto dys = Octet<T>::load(dqkv + head.in_qkv + col, left);
-      const auto w = Octet<T>::load(weight + col, left);
+    for_own_octets(head.dim, [&](int col, int /*left*/) {
+      const auto xs = x.at(col);
+      const auto dys = dy.at(col);
+      const auto w = weights.at(col);
 #pragma unroll
       for (int i = 0; i < kOctet; ++i) {
         squares = fmaf(xs[i], xs[i], squares);
@@ -117,9 +139,9 @@ __global__ void head_norm_backward_kernel(T* __restrict__ dqkv, float* __restric
     const float scale = rsqrtf(team_mean(squares, heads.dim) + eps);
     const float mean = team_mean(products, heads.dim) * scale;
     for_own_octets(head.dim, [&](int col, int left) {
-      const auto xs = Octet<T>::load(raw + head.in_raw + col, left);
-      const auto dys = Octet<T>::load(dqkv + head.in_qkv + col, left);
-      const auto w = Octet<T>::load(weight + col, left);
+      const auto xs = x.at(col);
+      const auto dys = dy.at(col);
+      const auto w = weights.at(col);
       const auto dxs = Octet<T>::of([&](int i) { return scale * (dys[i] * w[i] - xs[i] * scale * mean); });
       dxs.store(dqkv + head.in_qkv + col, left);
       if (partials == nullptr) return;

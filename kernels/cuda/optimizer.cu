@@ -58,10 +58,21 @@ __device__ float as_stored(float x, [[maybe_unused]] uint64_t noise) {
   }
 }
 
+template <class T, int N>
+__device__ void load_widened(float (&to)[N], const T* from) {
+  constexpr int kAtOnce = N < kPackSize<T> ? N : kPackSize<T>;
+#pragma unroll
+  for (int first = 0; first < N; first += kAtOnce) {
+    const auto pack = Pack<T, kAtOnce>::load(from + first);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) to[first + i] = pack[i];
+  }
+}
+
 // One AdamW update, with clipping and the clearing of the gradient fused in.
 // Bytes:  reads and writes each buffer once, but only writes a weight that has a master; bandwidth-bound.
 //         500M bf16 weights with fp32 moments move 14 GB, so at least 4.2 ms at 3.35 TB/s.
-// Launch: PackGrid over one flat row. The fp32 buffers move 16 bytes a thread.
+// Launch: PackGrid over one flat row. The widest of the three types moves 16 bytes a thread.
 template <class Weight, class Moment, class Gradient, int N>
 __global__ void adamw_kernel(Weight* __restrict__ weight, float* __restrict__ master, Moment* __restrict__ m,
                              Moment* __restrict__ v, Gradient* __restrict__ gradient,
@@ -74,15 +85,17 @@ __global__ void adamw_kernel(Weight* __restrict__ weight, float* __restrict__ ma
     const auto gs = Pack<Gradient, N>::load(gradient + first);
     const auto ms = Pack<Moment, N>::load(m + first);
     const auto vs = Pack<Moment, N>::load(v + first);
-    const auto masters = master != nullptr ? Pack<float, N>::load(master + first) : Pack<float, N>::zeros();
-    const auto weights = master == nullptr ? Pack<Weight, N>::load(weight + first) : Pack<Weight, N>::zeros();
-    const float scale = update.gradient_scale(norm);
     float new_w[N];
+    if (master != nullptr) {
+      load_widened(new_w, master + first);
+    } else {
+      load_widened(new_w, weight + first);
+    }
+    const float scale = update.gradient_scale(norm);
     float new_m[N];
     float new_v[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      new_w[i] = master != nullptr ? masters[i] : weights[i];
       new_m[i] = ms[i];
       new_v[i] = vs[i];
       update.apply(new_w[i], new_m[i], new_v[i], gs[i] * scale);
@@ -91,7 +104,7 @@ __global__ void adamw_kernel(Weight* __restrict__ weight, float* __restrict__ ma
       new_m[i] = as_stored<Moment>(new_m[i], noise >> 16);
       new_v[i] = as_stored<Moment>(new_v[i], noise >> 32);
     }
-    if (master != nullptr) Pack<float, N>::of([&](int i) { return new_w[i]; }).store(master + first);
+    if (master != nullptr) store_sums(master + first, new_w);
     Pack<Weight, N>::of([&](int i) { return new_w[i]; }).store(weight + first);
     Pack<Moment, N>::of([&](int i) { return new_m[i]; }).store(m + first);
     Pack<Moment, N>::of([&](int i) { return new_v[i]; }).store(v + first);
@@ -181,7 +194,8 @@ void adamw_on_part(const CudaContext& context, const AdamWState& state, ConstTen
   with_type(s.weight.dtype(), [&]<class Weight>() {
     with_type(s.m.dtype(), [&]<class Moment>() {
       with_type(s.gradient.dtype(), [&]<class Gradient>() {
-        with_pack_size<kPackSize<float>>({s.weight, s.master, s.m, s.v, s.gradient}, [&]<int N>() {
+        constexpr int kWidest = std::min({kPackSize<Weight>, kPackSize<Moment>, kPackSize<Gradient>});
+        with_pack_size<kWidest>({s.weight, s.master, s.m, s.v, s.gradient}, [&]<int N>() {
           const PackGrid<N> grid({1, count});
           launch(adamw_kernel<Weight, Moment, Gradient, N>, grid.launch_shape(), context.stream, s.weight.as<Weight>(),
                  s.master.as<float>(), s.m.as<Moment>(), s.v.as<Moment>(), s.gradient.as<Gradient>(),
