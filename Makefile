@@ -1,7 +1,8 @@
 # make           ./train
 # make install   installs it as `temper`, under PREFIX
 # make test      every test, the simulator's included
-# make sim       ./train-sim, whose device=cuda runs in the simulator
+# make sim       ./train-sim, whose device=cuda runs in the simulator, and build/sim/temper-bench
+# make bench     build/temper-bench, which times every op
 # make parity    compares with transformers and PEFT, live
 # make lint      formatting, clang-tidy, layering, and the scripts' linters
 # make fuzz      libFuzzer on the parsers that we wrote

@@ -49,8 +49,11 @@ define link_sim
   -lboost_context -o $@
 endef
 
-sim: train-sim
+sim: train-sim $(SIM)/temper-bench
 train-sim: $(BUILD)/src/cli/main.cpp.o $(SIM_CORE) $(SIM)/libtemper.a
+	$(link_sim)
+
+$(SIM)/temper-bench: $(BENCH_MAIN) $(BENCH_OBJECTS) $(SIM_CORE) $(SIM)/libtemper.a
 	$(link_sim)
 
 $(SIM)/temper-sim-test: $(SIM_TESTS) $(TEST_SUPPORT) $(SIM_CORE) $(SIM)/libtemper.a

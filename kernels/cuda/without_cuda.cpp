@@ -3,6 +3,7 @@
 #include "temper/core/error.hpp"
 #include "temper/cuda/backend.hpp"
 #include "temper/cuda/nccl.hpp"
+#include "temper/cuda/timing.hpp"
 #include "temper/cuda/tracing.hpp"
 
 namespace temper {
@@ -25,6 +26,9 @@ Backend open_cuda_backend(const CudaOptions& /*options*/) { throw InputError("de
 std::unique_ptr<GpuTracer> open_gpu_tracer(TraceClock /*clock*/, bool /*detach*/) {
   throw RunError("{}", kBuiltWithoutCuda);
 }
+
+std::unique_ptr<LapTimer> open_cuda_lap_timer(Backend& /*backend*/) { throw RunError("{}", kBuiltWithoutCuda); }
+int64_t cuda_cache_bytes(const Backend& /*backend*/) { throw RunError("{}", kBuiltWithoutCuda); }
 
 bool nvtx_tool_attached() { return false; }
 void nvtx_push(const char* /*name*/) {}

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "kernels/bench/measure.hpp"
 #include "temper/cpu/backend.hpp"
 #include "test/support/support.hpp"
 
@@ -225,7 +226,72 @@ void add_past_first_row_or_end(Tensor t) {
   }
 }
 
+// Runs the op's last benchmark on a tiny model, sabotaging that op alone. Returns why it failed, if it did.
+std::string sabotaged_benchmark(std::string_view op, DType dtype, const Sabotage& sabotage) {
+  struct LatestOp final : RangeListener {
+    void begin(const RangeInfo& range) override { name = range.name; }
+    void end() override {}
+    std::string_view name;
+  } latest;
+  Backend backend = open_cpu_backend(1);
+  backend.kernels =
+      std::make_unique<SabotagedKernels>(std::move(backend.kernels), [&](const Outputs& outputs, ConstTensor input) {
+        if (latest.name == op) sabotage(outputs, input);
+      });
+  const bench::Catalog catalog = bench::every_benchmark();
+  const auto benchmark = std::ranges::find(catalog.rbegin(), catalog.rend(), op, &bench::Benchmark::op);
+  REQUIRE_MESSAGE(benchmark != catalog.rend(), "kernels/bench has no benchmark of this op");
+  try {
+    bench::measure(backend, *benchmark, llama_preset("tiny"), {.dtype = dtype, .examples = 2, .length = 17});
+    return "";
+  } catch (const RunError& error) {
+    return error.what();
+  }
+}
+
+// Every element, by 3% and a little, or by one as a byte.
+void skew_every_element(Tensor t) {
+  for (int64_t i = 0; i < t.elements(); ++i) {
+    if (t.dtype() == DType::u8) {
+      t.as<uint8_t>()[i] ^= 1U;
+    } else if (t.dtype() == DType::bf16) {
+      t.as<BFloat16>()[i] = round_to_bf16(widen(t.as<BFloat16>()[i]) * 1.03F + 1e-6F);
+    } else {
+      t.as<float>()[i] = t.as<float>()[i] * 1.03F + 1e-6F;
+    }
+  }
+}
+
 }  // namespace
+
+TEST_CASE("bench: every op has a benchmark, which fails if any of its outputs is wrong") {
+  for (const OpOutputs& row : kOpOutputs) {
+    for (const DType dtype : {DType::f32, DType::bf16}) {
+      INFO(row.op, ", ", name_of(dtype));
+      std::vector<size_t> given;
+      const auto note_outputs = [&](const Outputs& out, ConstTensor) {
+        given.clear();
+        for (size_t i = 0; i < out.size(); ++i) {
+          if (out[i]) given.push_back(i);
+        }
+      };
+      CHECK(sabotaged_benchmark(row.op, dtype, note_outputs) == "");
+      CHECK(!given.empty());
+      for (const size_t i : given) {
+        INFO("output ", i);
+        const auto skew = [&](const Outputs& out, ConstTensor) { skew_every_element(out[i]); };
+        testing::check_contains(sabotaged_benchmark(row.op, dtype, skew), {"] is ", ", not "});
+      }
+    }
+  }
+}
+
+TEST_CASE("bench: an element outside the sample that is never written fails") {
+  const std::string failure = sabotaged_benchmark("matmul", DType::f32, [](const Outputs& out, ConstTensor) {
+    out[0].as<float>()[out[0].cols()] = std::nanf("");  // the second row is in no large sample
+  });
+  testing::check_contains(failure, {"c has an element that is not finite"});
+}
 
 TEST_CASE("op table: one slightly wrong element of any output is caught") {
   for (const OpOutputs& row : kOpOutputs) {

@@ -1,0 +1,91 @@
+// The products of each linear layer, and an adapter's.
+#include "kernels/bench/catalog.hpp"
+
+namespace temper::bench {
+namespace {
+
+constexpr int64_t kAdapterRank = 8;
+
+// c [m, n] from a sum of k terms.
+struct Product {
+  int64_t m;
+  int64_t n;
+  int64_t k;
+  MatmulOptions options;
+};
+
+// y [rows, out] = x [rows, in] · wᵀ
+struct Layer {
+  int64_t rows;
+  int64_t in;
+  int64_t out;
+
+  Product forward() const { return {rows, out, in, {.transpose_b = true}}; }
+  Product input_gradient() const { return {rows, in, out, {}}; }
+  Product weight_gradient() const { return {out, in, rows, {.transpose_a = true, .accumulate = true}}; }
+};
+
+void bench_product(Trial& t, const Product& p) {
+  const MatmulOptions options = p.options;
+  const Tensor a = t.random(options.transpose_a ? Shape{p.k, p.m} : Shape{p.m, p.k});
+  const Tensor b = t.random(options.transpose_b ? Shape{p.n, p.k} : Shape{p.k, p.n});
+  const Tensor c = options.accumulate ? t.random(DType::f32, {p.m, p.n}) : t.output({p.m, p.n});
+  const Indices rows = sample_of(p.m);
+  const Indices cols = sample_of(p.n);
+  const Indices depth = all_of(p.k);
+  const Values left = options.transpose_a ? t.pick(a, depth, rows) : t.pick(a, rows, depth);
+  const Values right = options.transpose_b ? t.pick(b, cols, depth) : t.pick(b, depth, cols);
+  const Values old = t.pick(c, rows, cols);
+  t.run([=](Ops& ops, Copy& at) { ops.matmul(at(c), at(a), at(b), options); });
+  t.expect("c", c, rows, cols, [&](int64_t i, int64_t j) {
+    Expected sum = check::term(options.accumulate ? old(i, j) : 0);
+    for (const int64_t k : depth) {
+      sum += check::term((options.transpose_a ? left(k, i) : left(i, k)) *
+                         (options.transpose_b ? right(j, k) : right(k, j)));
+    }
+    return sum;
+  });
+}
+
+}  // namespace
+
+void list_matmul(Catalog& catalog) {
+  const std::pair<const char*, Layer (*)(const Sizes&)> layers[] = {
+      {"qkv",
+       [](const Sizes& s) {
+         return Layer{s.rows, s.model.hidden, s.model.heads.qkv_width()};
+       }},
+      {"output",
+       [](const Sizes& s) {
+         return Layer{s.rows, s.model.heads.query_width(), s.model.hidden};
+       }},
+      {"gate_up",
+       [](const Sizes& s) {
+         return Layer{s.rows, s.model.hidden, 2 * s.model.intermediate};
+       }},
+      {"down",
+       [](const Sizes& s) {
+         return Layer{s.rows, s.model.intermediate, s.model.hidden};
+       }},
+      {"head",
+       [](const Sizes& s) {
+         return Layer{s.logit_rows, s.model.hidden, s.model.vocabulary};
+       }},
+      {"lora_a",
+       [](const Sizes& s) {
+         return Layer{s.rows, s.model.hidden, kAdapterRank};
+       }},
+      {"lora_b", [](const Sizes& s) {
+         return Layer{s.rows, kAdapterRank, s.model.hidden};
+       }}};
+  const std::pair<const char*, Product (Layer::*)() const> products[] = {
+      {"y", &Layer::forward}, {"dx", &Layer::input_gradient}, {"dw", &Layer::weight_gradient}};
+  for (const auto& layer : layers) {
+    for (const auto& product : products) {
+      catalog.push_back({"matmul", fmt::format("{}.{}", layer.first, product.first),
+                         [=](Trial& t, const Sizes& s) { bench_product(t, (layer.second(s).*product.second)()); }});
+    }
+  }
+}
+
+}  // namespace temper::bench
