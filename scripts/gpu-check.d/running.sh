@@ -46,7 +46,7 @@ why_it_failed() {
   if ((status == 124 || (status == 137 && SECONDS >= deadline))); then
     echo "the stage's time ran out"
   else
-    echo "exit status $status: $(first_line '(^|: )error: |^ +FAIL |gave way' || grep . "$work/output" | tail -n 1)"
+    echo "exit status $status: $(first_line '(^|: )error: | FAIL(ED:)? |gave way' || grep . "$work/output" | tail -n 1)"
   fi
 }
 

@@ -74,6 +74,23 @@ constexpr std::string_view kSanitizerStandIn = R"sh(
 echo "isolate=$TEMPER_ISOLATE_TENSORS $*" >>"$here/calls"
 [ -z "$SANITIZER_SAYS" ] || { echo "$SANITIZER_SAYS"; exit 1; })sh";
 
+constexpr std::string_view kBenchStandIn = R"sh(
+echo "gpus=$CUDA_VISIBLE_DEVICES bench $*" >>"$here/calls"
+while [ "$1" != --json ]; do shift; done
+echo '{"passed": 72}' >"$2"
+[ -z "$BENCH_SAYS" ] || { echo "$BENCH_SAYS"; echo "71 passed, 1 failed"; exit 1; }
+printf 'ceilings: 9.0 GFLOP/s\n72 passed, 0 failed\n')sh";
+
+// Answers the question whether it has the peer, and then plays scripts/compare.
+constexpr std::string_view kPythonStandIn = R"sh(
+[ "$1" != -c ] || exit "${IMPORT_STATUS:-0}"
+echo "python $*" >>"$here/calls"
+while [ "$1" != --json ]; do shift; done
+echo '{"results": []}' >"$2"
+echo "lora: 1.50 times the peer at its best (eager)"
+echo "${QLORA:-qlora: 2.00 times the peer at its best (eager)}"
+exit "${COMPARE_STATUS:-0}")sh";
+
 class GpuHost : public testing::StandIns {
  public:
   GpuHost() {
@@ -81,10 +98,13 @@ class GpuHost : public testing::StandIns {
     add("nvidia-smi", kDriverStandIn);
     add("mpirun", kLauncherStandIn);
     add("compute-sanitizer", kSanitizerStandIn);
+    add("temper-bench", kBenchStandIn);
+    add("python3", kPythonStandIn);
+    add("python", kPythonStandIn);
   }
 
   ProgramResult check(std::vector<std::string> variables, const std::vector<std::string>& options = {}) const {
-    variables.insert(variables.begin(), {"env", "-u", "CUDA_VISIBLE_DEVICES"});
+    variables.insert(variables.begin(), {"env", "-u", "CUDA_VISIBLE_DEVICES", "-u", "PYTHON"});
     variables.insert(variables.end(), {"scripts/gpu-check", "--program", path("train"), "--report", path("report")});
     variables.insert(variables.end(), options.begin(), options.end());
     return run(variables);
@@ -115,13 +135,20 @@ TEST_CASE("gpu-check: a sound host passes, with fallbacks made errors, and gets 
   CHECK(result.status == 0);
   check_contains(
       read_file(host.path("report")),
-      {"28 passed, 0 failed, 1 skipped", "loss by 5.0e-06", "600 tokens/s", "0.75 times the tokens/s of LoRA",
-       "the planned 1.0 MiB", "an overhead of 30.0 MiB", "each of the 90 kernels",
-       "communicator of 4 are right; all_reduce has a bus bandwidth of 300 GB/s", "a stand-in GPU, locale=C."});
-  check_contains(host.calls(), {"gpus=0 doctor --device cuda --strict", "gpus=0,1,2,3 doctor",
-                                "dtype=bf16 cuda.matmul=cublaslt cuda.attention=cudnn",
-                                "deterministic=true memory.recompute=full memory.offload_activations=true",
-                                "isolate=1 --tool memcheck", "--padding", "isolate=1 --tool racecheck"});
+      {"31 passed, 0 failed, 1 skipped", "bench: llama2-7b: 72 passed", "qlora: 2.00 times the peer", "loss by 5.0e-06",
+       "600 tokens/s", "0.75 times the tokens/s of LoRA", "the planned 1.0 MiB", "an overhead of 30.0 MiB",
+       "each of the 90 kernels", "communicator of 4 are right; all_reduce has a bus bandwidth of 300 GB/s",
+       "a stand-in GPU, locale=C."});
+  check_contains(
+      host.calls(),
+      {"gpus=0 doctor --device cuda --strict", "gpus=0,1,2,3 doctor",
+       "dtype=bf16 cuda.matmul=cublaslt cuda.attention=cudnn",
+       "deterministic=true memory.recompute=full memory.offload_activations=true", "isolate=1 --tool memcheck",
+       "--padding", "isolate=1 --tool racecheck", "gpus=0 bench --device cuda --model llama2-7b",
+       "python -m reference.speed --device cuda --preset llama2-7b --methods lora,qlora --peers eager --seconds 4"});
+  CHECK(host.calls().find("pip") == std::string::npos);
+  check_contains(read_file(host.path("report-bench.json")), {"passed"});
+  check_contains(read_file(host.path("report-compare.json")), {"results"});
 }
 
 TEST_CASE("gpu-check: CUDA_VISIBLE_DEVICES chooses the GPUs, for the driver's count too") {
@@ -149,35 +176,53 @@ TEST_CASE("gpu-check: a run that differs from its reference fails") {
 
 TEST_CASE("gpu-check: each other check fails when it should") {
   check_gpu_hosts(
-      1, {{"machine", {"HELP_STATUS=127"}, "does not start", " 1 failed"},
-          {"ops", {"DOCTOR_SAYS=attention gave way"}, "FAIL  ops: exit status 1: attention gave way", " 1 failed"},
-          {"profiler", {"TIED=89"}, "1 of the 90 kernels are tied to no op", " 1 failed"},
-          {"profiler", {"KERNELS=0", "TIED=0"}, "has no kernels", " 1 failed"},
-          {"profiler", {"NOTE=CUPTI dropped 3 records"}, "CUPTI dropped 3 records", " 1 failed"},
-          {"profiler", {"NO_TRACE=1"}, "cannot be read: exit status 2: error: no such folder", " 1 failed"},
-          {"profiler", {"CUPTI=another tool is using CUPTI"}, "another tool", " 1 failed"},
-          {"profiler", {"CUPTI=/lib/libcupti.so.13 does not load"}, "does not load", " 1 failed"},
-          {"speed", {"WRONG=device=cuda", "LOSS=null"}, "not finite", " 2 failed"},
-          {"speed", {"STEPS=5"}, "FAIL  speed: llama2-7b, qlora", " 2 failed"},
-          {"speed", {"FULL_ERROR=unknown key"}, "FAIL  speed: llama2-7b, full", " 1 failed"},
-          {"speed", {"PLANNED=1048577"}, "the peak is 1048576 bytes, but the plan says 1048577", " 2 failed"},
-          {"speed", {"PLANNED=null"}, "there is no plan", " 2 failed"},
-          {"speed", {"USED=99"}, "FAIL  memory: llama2-7b, lora: the driver counts 99.0 MiB", " 2 failed"},
-          {"speed", {"USED=151"}, "an overhead of 51.0 MiB", " 2 failed"},
-          {"ranks", {"BROKEN_RANKS=1", "GPUS=1"}, "of 1: exit status 1: FAIL nccl:all_gather", " 1 failed"},
-          {"ranks", {"BROKEN_RANKS=4"}, "FAIL  ranks: NCCL's collectives in a communicator of 4", " 1 failed"},
-          {"ranks", {"NO_COLLECTIVES=1"}, "doctor did not check them", " 2 failed"},
-          {"ranks", {"MPI_STATUS=1"}, "FAIL  ranks: mpirun", " 1 failed"},
-          {"sanitizer", {"SANITIZER_SAYS=Invalid write"}, "memcheck: exit status 1: Invalid write", " 2 failed"}});
+      1,
+      {{"machine", {"HELP_STATUS=127"}, "does not start", " 1 failed"},
+       {"ops", {"DOCTOR_SAYS=attention gave way"}, "FAIL  ops: exit status 1: attention gave way", " 1 failed"},
+       {"profiler", {"TIED=89"}, "1 of the 90 kernels are tied to no op", " 1 failed"},
+       {"profiler", {"KERNELS=0", "TIED=0"}, "has no kernels", " 1 failed"},
+       {"profiler", {"NOTE=CUPTI dropped 3 records"}, "CUPTI dropped 3 records", " 1 failed"},
+       {"profiler", {"NO_TRACE=1"}, "cannot be read: exit status 2: error: no such folder", " 1 failed"},
+       {"profiler", {"CUPTI=another tool is using CUPTI"}, "another tool", " 1 failed"},
+       {"profiler", {"CUPTI=/lib/libcupti.so.13 does not load"}, "does not load", " 1 failed"},
+       {"speed", {"WRONG=device=cuda", "LOSS=null"}, "not finite", " 2 failed"},
+       {"speed", {"STEPS=5"}, "FAIL  speed: llama2-7b, qlora", " 2 failed"},
+       {"speed", {"FULL_ERROR=unknown key"}, "FAIL  speed: llama2-7b, full", " 1 failed"},
+       {"speed", {"PLANNED=1048577"}, "the peak is 1048576 bytes, but the plan says 1048577", " 2 failed"},
+       {"speed", {"PLANNED=null"}, "there is no plan", " 2 failed"},
+       {"speed", {"USED=99"}, "FAIL  memory: llama2-7b, lora: the driver counts 99.0 MiB", " 2 failed"},
+       {"speed", {"USED=151"}, "an overhead of 51.0 MiB", " 2 failed"},
+       {"ranks", {"BROKEN_RANKS=1", "GPUS=1"}, "of 1: exit status 1: FAIL nccl:all_gather", " 1 failed"},
+       {"ranks", {"BROKEN_RANKS=4"}, "FAIL  ranks: NCCL's collectives in a communicator of 4", " 1 failed"},
+       {"ranks", {"NO_COLLECTIVES=1"}, "doctor did not check them", " 2 failed"},
+       {"ranks", {"MPI_STATUS=1"}, "FAIL  ranks: mpirun", " 1 failed"},
+       {"bench",
+        {"BENCH_SAYS=add/tiny  FAIL y[0, 0] is 1"},
+        "FAIL  bench: exit status 1: add/tiny FAIL y",
+        " 1 failed"},
+       {"compare", {"QLORA=qlora eager  FAILED: not the same work", "COMPARE_STATUS=1"}, "not the same", " 1 failed"},
+       {"compare", {"QLORA=nothing"}, "qlora: it gave no ratio", " 1 failed"},
+       {"sanitizer", {"SANITIZER_SAYS=Invalid write"}, "memcheck: exit status 1: Invalid write", " 2 failed"}});
 }
 
 TEST_CASE("gpu-check: what the host lacks is skipped aloud") {
-  check_gpu_hosts(0, {{"profiler", {"CUPTI=libcupti.so.13 was not found"}, "SKIP  profiler", "0 passed"},
-                      {"speed", {"USED=hidden"}, "SKIP  memory: llama2-7b, lora: nvidia-smi", " 3 skipped"},
-                      {"ranks", {"GPUS=1"}, "need a second GPU", "1 passed, 0 failed, 1 skipped"},
-                      {"ranks", {"MPI=not found", "MPI_STATUS=127"}, "SKIP  ranks: there are 4 GPUs", "1 passed"},
-                      {"ranks", {"MPI=HYDRA build details"}, "Open MPI's mpirun is not installed", "1 passed"},
-                      {"sanitizer", {"SANITIZER_SAYS=Device not supported"}, "SKIP  sanitizer", " 2 skipped"}});
+  check_gpu_hosts(
+      0,
+      {{"profiler", {"CUPTI=libcupti.so.13 was not found"}, "SKIP  profiler", "0 passed"},
+       {"speed", {"USED=hidden"}, "SKIP  memory: llama2-7b, lora: nvidia-smi", " 3 skipped"},
+       {"ranks", {"GPUS=1"}, "need a second GPU", "1 passed, 0 failed, 1 skipped"},
+       {"ranks", {"MPI=not found", "MPI_STATUS=127"}, "SKIP  ranks: there are 4 GPUs", "1 passed"},
+       {"ranks", {"MPI=HYDRA build details"}, "Open MPI's mpirun is not installed", "1 passed"},
+       {"bench", {"SECONDS=420"}, "run it alone with --stage bench", "0 passed"},
+       {"compare", {"IMPORT_STATUS=1"}, "SKIP  compare: there is no Python with torch", "0 passed"},
+       {"compare", {"PYTHON=/no/such/python"}, "SKIP  compare: there is no Python", "0 passed"},
+       {"compare", {"IMPORT_STATUS=3"}, "sees no GPU", "0 passed"},
+       {"compare", {"QLORA=qlora  eager  SKIPPED: bitsandbytes is not installed"}, "qlora: bitsandbytes", "1 passed"},
+       {"compare",
+        {"QLORA=error: --seconds ran out before the model was ready", "COMPARE_STATUS=1"},
+        "SKIP  compare: --seconds ran out",
+        "0 passed"},
+       {"sanitizer", {"SANITIZER_SAYS=Device not supported"}, "SKIP  sanitizer", " 2 skipped"}});
 }
 
 TEST_CASE("gpu-check: nothing starts when a stage's time is up, which --time-scale puts off") {
