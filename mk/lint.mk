@@ -8,8 +8,8 @@ PYTHON_FILES := $(sort $(shell find scripts test -name '*.py'))
 SHELL_FILES = $(shell grep -rlIE '^#!.*\b(ba)?sh$$' scripts mk .ci)
 
 # clang-tidy spends its time in library headers, so it reads each folder's sources as one translation unit.
-# These stand alone: the first redefines the CUDA back end's entry points, and the second has cuDNN's huge frontend.
-TIDY_ALONE := kernels/cuda/without_cuda.cpp kernels/cuda/cudnn_graph.cpp
+# These stand alone: they redefine the CUDA back end's entry points, have cuDNN's huge frontend, and redefine main().
+TIDY_ALONE := kernels/cuda/without_cuda.cpp kernels/cuda/cudnn_graph.cpp kernels/bench/packed_main.cpp
 NEEDS_TOOLKIT := $(filter-out $(CUDA_SOURCES),$(filter kernels/cuda/%,$(CXX_FILES))) test/sim/% test/nvidia/%
 TIDY_SOURCES := $(filter-out $(if $(HAVE_CUDA),,$(NEEDS_TOOLKIT)),$(filter %.cpp %.cu,$(CXX_FILES)))
 TIDY_FLAGS = -std=c++20 $(INCLUDES) $(CUDA_INCLUDES) $(CUDNN_INCLUDES) $(CPPFLAGS) -fopenmp \
