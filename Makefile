@@ -69,4 +69,4 @@ test-host: $(BUILD)/temper-test train
 clean:
 	rm -rf $(BUILD) dist train train-sim
 
--include $(shell find $(BUILD) -name '*.d' 2>/dev/null)
+-include $(shell find $(BUILD) -type f -name '*.d' 2>/dev/null)

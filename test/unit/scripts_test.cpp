@@ -92,6 +92,13 @@ TEST_CASE("packages: each goal installs its own groups" * skip_without_checkout(
   }
 }
 
+TEST_CASE("make: a folder that make dist left is not read as a list of dependencies" * skip_without_checkout()) {
+  const testing::TempDir build;
+  build.write("dist/scripts/gpu-check.d/speed.sh", "");
+  const ProgramResult result = testing::StandIns().run({"make", "-n", "BUILD=" + build.path().string(), "clean"});
+  CHECK_MESSAGE(result.status == 0, result.err);
+}
+
 TEST_CASE("layers: a module includes only the shared headers of modules below it" * skip_without_checkout()) {
   const struct {
     const char* file;
