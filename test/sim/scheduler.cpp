@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "temper/core/numeric.hpp"
+#include "test/sim/ptx.hpp"
 #include "test/sim/settings.hpp"
 #include "test/sim/sim.hpp"
 
@@ -71,6 +72,12 @@ class Scheduler {
  public:
   void set_order(Order order) { order_ = order; }
   void* dynamic_shared() { return dynamic_shared_.data() + kSharedGuard; }
+
+  bool is_shared_range(const std::byte* start, size_t bytes) const {
+    const std::byte* dynamic = dynamic_shared_.data() + kSharedGuard;
+    return (start >= dynamic && start + bytes <= dynamic + grid_->config.dynamicSmemBytes) ||
+           (start >= sim_shared_start && start + bytes <= sim_shared_end);
+  }
 
   void run(const Grid& grid) {
     grid_ = &grid;
@@ -200,6 +207,7 @@ class Scheduler {
       arrive(std::move(host));
       while (true) {
         grid_->call(grid_->kernel, grid_->arguments);
+        expect_no_copies_in_flight();
         suspend(State::finished);
       }
       return context::fiber();
@@ -253,6 +261,10 @@ void run_grid(const Grid& grid) { scheduler().run(grid); }
 void set_order(Order order) { scheduler().set_order(order); }
 void wait_for_block(Site site) { scheduler().wait_for_block(site); }
 void* dynamic_shared_memory() { return scheduler().dynamic_shared(); }
+
+bool is_shared_range(const void* start, size_t bytes) {
+  return scheduler().is_shared_range(static_cast<const std::byte*>(start), bytes);
+}
 
 const uint64_t* exchange_in_warp(unsigned mask, uint64_t value, Site site) {
   return scheduler().exchange_in_warp(mask, value, site);

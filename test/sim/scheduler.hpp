@@ -15,6 +15,9 @@ struct Grid {
   bool skip_first_barrier;  // a planted fault
 };
 
+// Whether the range lies in the running block's shared memory.
+bool is_shared_range(const void* start, size_t bytes);
+
 // Runs every thread of the grid, now.
 void run_grid(const Grid& grid);
 

@@ -49,6 +49,7 @@ int local_ranks() { return std::stoi(environment("OMPI_COMM_WORLD_LOCAL_SIZE").v
 Machine machine_setting() {
   return choose<Machine>("TEMPER_SIM_MACHINE", environment("TEMPER_SIM_MACHINE").value_or("sm_90"),
                          {{"sm_90", {}},
+                          {"sm_120", {.sm_version = 120, .max_shared_bytes = 101376}},
                           {"sm_89", {.sm_version = 89, .max_shared_bytes = 101376}},
                           {"sm_80", {.sm_version = 80, .max_shared_bytes = 166912}},
                           {"sm_75", {.sm_version = 75, .max_shared_bytes = 65536}},

@@ -9,6 +9,7 @@
 
 #include "kernels/cuda/device_math.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/runtime.hpp"
 #include "temper/core/error.hpp"
 #include "test/sim/sim.hpp"
@@ -93,6 +94,13 @@ __global__ void meet_in_half_warp(unsigned mask) {
   __syncthreads();
 }
 
+__global__ void copy_async(const float* from, int to, bool wait) {
+  ptx::start_copy_16(dynamic_shared<float>() + to, from, true);
+  if (wait) ptx::wait_for_copies();
+}
+
+__global__ void load_one_row(int at) { ptx::load_matrices(dynamic_shared<float>() + at); }
+
 __global__ void record_arrivals(float* order, int* arrived) {
   order[(*arrived)++] = static_cast<float>(blockIdx.x * blockDim.x + threadIdx.x);
 }
@@ -134,6 +142,26 @@ TEST_CASE("simulator: a mistake ends the run with a message, and the program wit
       {"a mask with lanes that never come", "divergent warp",
        [](Probe& p, bool wrong) {
          launch(meet_in_half_warp, {1, 32}, p.stream, wrong ? kAllLanes : 0xffffU);
+       }},
+      {"a cp.async with no wait", "a thread returned without waiting",
+       [](Probe& p, bool wrong) {
+         launch(copy_async, {1, 1, 32}, p.stream, p.floats, 0, !wrong);
+       }},
+      {"a cp.async from past the end", "a read 0 bytes past the end of a device allocation",
+       [](Probe& p, bool wrong) {
+         launch(copy_async, {1, 1, 32}, p.stream, p.floats + (wrong ? 64 : 60), 0, true);
+       }},
+      {"a cp.async to past the end", "the target is not aligned shared memory",
+       [](Probe& p, bool wrong) {
+         launch(copy_async, {1, 1, 32}, p.stream, p.floats, wrong ? 8 : 4, true);
+       }},
+      {"an ldmatrix of a misaligned row", "not 16 aligned bytes",
+       [](Probe& p, bool wrong) {
+         launch(load_one_row, {1, 32, 32}, p.stream, wrong ? 2 : 4);
+       }},
+      {"an ldmatrix by part of a warp", "need all 32 lanes",
+       [](Probe& p, bool wrong) {
+         launch(load_one_row, {1, wrong ? 31U : 32U, 32}, p.stream, 0);
        }},
       {"a host pointer inside an argument", "points to host memory",
        [](Probe& p, bool wrong) {

@@ -1,0 +1,177 @@
+// kernels/cuda/ptx.cuh, by the PTX manual's formulas for each element's row and column.
+//
+// This file is built without sanitizers, being an inner loop, so it checks addresses itself.
+#include "test/sim/ptx.hpp"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#include "kernels/cuda/ptx.cuh"
+#include "test/sim/memory.hpp"
+#include "test/sim/report.hpp"
+#include "test/sim/scheduler.hpp"
+#include "test/sim/sim.hpp"
+
+namespace temper::sim {
+namespace {
+
+using cuda::ptx::FourMatrices;
+
+constexpr int kLanes = 32;
+
+int64_t conflicts = 0;
+bool fragments_misplaced = false;
+
+void demand(bool condition, const char* rule) {
+  if (!condition) fail(fmt::format("{}, in {}", rule, kernel_name(running.kernel)));
+}
+
+bool is_aligned(const void* address, size_t bytes) { return reinterpret_cast<uintptr_t>(address) % bytes == 0; }
+
+// Each lane brings its operands. The first to go on does the instruction for all, while the rest still wait.
+template <class Operands>
+void by_whole_warp(Operands& own, void (*instruction)(const std::array<Operands*, kLanes>&), Site site = {}) {
+  const uint64_t* posted = exchange_in_warp(~0U, reinterpret_cast<uintptr_t>(&own), site);
+  if (own.done) return;
+  std::array<Operands*, kLanes> lanes{};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    demand(posted[lane] != ~uint64_t{0}, "mma and ldmatrix need all 32 lanes");
+    lanes[lane] = reinterpret_cast<Operands*>(posted[lane]);
+    lanes[lane]->done = true;
+  }
+  instruction(lanes);
+}
+
+struct LoadOperands {
+  const void* row;
+  FourMatrices result{};
+  bool done = false;
+};
+
+template <bool Transposed>
+void ldmatrix(const std::array<LoadOperands*, kLanes>& lanes) {
+  for (int m = 0; m < 4; ++m) {
+    uint16_t matrix[8][8];
+    unsigned banks = 0;  // a bit for every four
+    for (int row = 0; row < 8; ++row) {
+      const void* address = lanes[8 * m + row]->row;
+      demand(is_aligned(address, 16) && is_shared_range(address, 16),
+             "ldmatrix: a row is not 16 aligned bytes of shared memory");
+      std::memcpy(matrix[row], address, 16);
+      banks |= 1U << (reinterpret_cast<uintptr_t>(address) / 16 % 8);
+    }
+    conflicts += 8 - std::popcount(banks);
+    const auto element = [&](int row, int col) -> uint32_t { return Transposed ? matrix[col][row] : matrix[row][col]; };
+    for (int lane = 0; lane < kLanes; ++lane) {
+      lanes[lane]->result.at[m] = element(lane / 4, lane % 4 * 2) | element(lane / 4, lane % 4 * 2 + 1) << 16;
+    }
+  }
+}
+
+struct MultiplyOperands {
+  float* c;
+  FourMatrices a;
+  uint32_t b[2];
+  bool done = false;
+};
+
+// Element i of a fragment of bf16, two to a register.
+float element_of(const uint32_t* registers, int i) {
+  return std::bit_cast<float>(registers[i / 2] >> (i % 2 * 16) << 16);
+}
+
+// mma.m16n8k16.row.col:  C [16, 8] += A [16, 16] · B [16, 8]
+void mma(const std::array<MultiplyOperands*, kLanes>& lanes) {
+  float a[16][16];
+  float b[16][8];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const int group = lane >> 2;
+    const int in_group = lane % 4;
+    if (fragments_misplaced) std::swap(lanes[lane]->a.at[1], lanes[lane]->a.at[2]);
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; ++i) {
+      const int row = i < 2 || (i >= 4 && i < 6) ? group : group + 8;
+      a[row][in_group * 2 + (i & 1) + (i >= 4 ? 8 : 0)] = element_of(lanes[lane]->a.at, i);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) b[in_group * 2 + (i & 1) + (i >= 2 ? 8 : 0)][group] = element_of(lanes[lane]->b, i);
+  }
+  float product[16][8] = {};
+  for (int row = 0; row < 16; ++row) {
+    for (int k = 0; k < 16; ++k) {
+      for (int col = 0; col < 8; ++col) product[row][col] += a[row][k] * b[k][col];
+    }
+  }
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < 4; ++i) lanes[lane]->c[i] += product[(lane >> 2) + (i >= 2 ? 8 : 0)][lane % 4 * 2 + (i & 1)];
+  }
+}
+
+struct Copy {
+  void* to;
+  const void* from;  // null for zeros
+  size_t bytes;
+};
+
+std::vector<Copy>& copies_in_flight() {
+  static std::array<std::vector<Copy>, kMaxBlockThreads> of_thread;
+  const dim3 size = running.block_size;
+  return of_thread[(running.thread.z * size.y + running.thread.y) * size.x + running.thread.x];
+}
+
+// A copy may land at any time until its wait. So its target is NaN from now, and is written only then.
+void start_copy(void* to, const void* from, size_t bytes, bool present) {
+  demand(is_aligned(to, bytes) && is_shared_range(to, bytes), "cp.async: the target is not aligned shared memory");
+  demand(is_aligned(from, bytes) && (!present || is_device_address(from)),
+         "cp.async: the source is not aligned global memory");
+  std::memset(to, 0xff, bytes);
+  copies_in_flight().push_back({to, present ? from : nullptr, bytes});
+}
+
+}  // namespace
+
+int64_t bank_conflicts() { return conflicts; }
+void misplace_fragments(bool on) { fragments_misplaced = on; }
+
+void expect_no_copies_in_flight() { demand(copies_in_flight().empty(), "cp.async: a thread returned without waiting"); }
+
+}  // namespace temper::sim
+
+namespace temper::cuda::ptx {
+
+FourMatrices load_matrices(const void* row) {
+  sim::LoadOperands operands{row};
+  sim::by_whole_warp(operands, sim::ldmatrix<false>);
+  return operands.result;
+}
+
+FourMatrices load_matrices_transposed(const void* row) {
+  sim::LoadOperands operands{row};
+  sim::by_whole_warp(operands, sim::ldmatrix<true>);
+  return operands.result;
+}
+
+void multiply_add(float (&c)[4], const FourMatrices& a, uint32_t b_left, uint32_t b_right) {
+  sim::MultiplyOperands operands{c, a, {b_left, b_right}};
+  sim::by_whole_warp(operands, sim::mma);
+}
+
+void start_copy_16(void* to, const void* from, bool present) { sim::start_copy(to, from, 16, present); }
+void start_copy_8(void* to, const void* from, bool present) { sim::start_copy(to, from, 8, present); }
+
+void wait_for_copies() {
+  for (const auto& [to, from, bytes] : sim::copies_in_flight()) {
+    // AddressSanitizer checks the source, in memcpy.
+    from != nullptr ? std::memcpy(to, from, bytes) : std::memset(to, 0, bytes);
+  }
+  sim::copies_in_flight().clear();
+}
+
+float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+
+}  // namespace temper::cuda::ptx
