@@ -1,93 +1,28 @@
 #include "kernels/cuda/attention.hpp"
 
+#include <functional>
+
+#include "kernels/cuda/attention_check.hpp"
 #include "kernels/cuda/attention_cudnn.hpp"
+#include "kernels/cuda/attention_filler.hpp"
+#include "kernels/cuda/attention_flash.hpp"
 #include "kernels/cuda/attention_portable.hpp"
 #include "kernels/cuda/attention_sizes.hpp"
-#include "kernels/cuda/check.hpp"
-#include "kernels/cuda/self_check.hpp"
+#include "kernels/cuda/stopwatch.hpp"
 
 namespace temper::cuda {
 namespace {
 
-void zero_filler(std::initializer_list<Tensor> tensors, const Sequences& sequences, cudaStream_t stream) {
-  for (const Tensor& tensor : tensors) {
-    const Tensor filler = tensor.slice_rows(sequences.tokens(), tensor.rows() - sequences.tokens());
-    if (filler.rows() == 0) continue;
-    const int64_t size = size_of(filler.dtype());
-    check(cudaMemset2DAsync(filler.data(), filler.stride() * size, 0, filler.cols() * size, filler.rows(), stream),
-          "cudaMemset2DAsync");
-  }
-}
+constexpr const char* kFlash = "flash kernel";
 
-void check_against_portable(CudnnAttention& library, Heads heads, const std::vector<int32_t>& starts, RowGaps gaps,
-                            cudaStream_t stream) {
-  constexpr float kTolerance = 2e-2F;  // cuDNN rounds p and ds to bf16, as well as its results
+// A shorter pass takes about as long as its launches, so timing it would time the host. The flash kernel serves it,
+// having fewer launches and nothing to compile.
+constexpr int64_t kLeastTimedTokens = 512;
 
-  const int64_t rows = round_up(starts.back(), kRowMultiple);
-  SelfCheck scratch(stream);
-  const Sequences sequences{scratch.integers(starts), starts};
-  const Tensor qkv = scratch.random(DType::bf16, {rows, heads.qkv_width()}, 2);
-  const Tensor dout =
-      scratch.random(DType::bf16, {rows, heads.query_width() + gaps.dout}, 1).slice_cols(0, heads.query_width());
-  const Tensor workspace =
-      scratch.blank(DType::u8, {1, attention_workspace_bytes({rows, heads, DType::bf16, /*backward=*/true})});
-  const Tensor stale = scratch.random(DType::bf16, {rows, heads.query_width() + gaps.out}, 0.5F);
-
-  struct Results {
-    Tensor out_and_gaps;
-    Tensor out;
-    Tensor lse;
-    AttentionGradients d;
-  };
-  const auto results = [&] {
-    const auto rows_of = [&](DType dtype, int64_t width) { return scratch.blank(dtype, {rows, width}); };
-    const Tensor out_and_gaps = scratch.copy(stale);
-    return Results{out_and_gaps,
-                   out_and_gaps.slice_cols(0, heads.query_width()),
-                   rows_of(DType::f32, heads.query),
-                   {rows_of(DType::bf16, heads.query_width()), rows_of(DType::bf16, heads.key_width()),
-                    rows_of(DType::bf16, heads.key_width())}};
-  };
-  const Results got = results();
-  const Results wanted = results();
-
-  library.forward(got.out, got.lse, qkv, sequences, heads, workspace);
-  portable_attention(wanted.out, wanted.lse, qkv, sequences, heads, stream);
-  zero_filler({got.out, got.lse, wanted.out, wanted.lse}, sequences, stream);
-  scratch.expect_close(library.name(), "out", got.out_and_gaps, wanted.out_and_gaps, kTolerance);
-  scratch.expect_close(library.name(), "lse", got.lse, wanted.lse, 1e-3F);
-
-  library.backward(got.d, dout, qkv, got.out, got.lse, sequences, heads, workspace);
-  portable_attention_backward(wanted.d, dout, qkv, wanted.out, wanted.lse, sequences, heads, workspace, stream);
-  zero_filler({got.d.q, got.d.k, got.d.v, wanted.d.q, wanted.d.k, wanted.d.v}, sequences, stream);
-  scratch.expect_close(library.name(), "dq", got.d.q, wanted.d.q, kTolerance);
-  scratch.expect_close(library.name(), "dk", got.d.k, wanted.d.k, kTolerance);
-  scratch.expect_close(library.name(), "dv", got.d.v, wanted.d.v, kTolerance);
-}
-
-// cuDNN's backward is a different graph with grouped queries and without, so both are tried, at Llama's head size.
-void check_both_graphs(CudnnAttention& library, cudaStream_t stream) {
-  // Uneven lengths that include 1, leave spare slots, and take two calls where cuDNN pads.
-  check_against_portable(library, {4, 2, 128}, {0, 5, 6, 72, 75, 82}, {.out = 24, .dout = 8}, stream);
-  // An example that crosses cuDNN's tile of 128, and one whose tile would reach past the tensors' end.
-  check_against_portable(library, {2, 2, 128}, {0, 131, 134}, {}, stream);
-}
-
-// A window is yet another graph. Its fault is kept for the first call that has one, since most models never do.
-std::optional<std::string> window_fault_of(CudnnAttention& library, cudaStream_t stream) {
-  try {
-    // Grouped, as Mistral's and Qwen's heads are. The window is short enough for one key more or less to show.
-    check_against_portable(library, {2, 1, 128, 12}, {0, 131, 134}, {}, stream);
-    return std::nullopt;
-  } catch (const LibraryError& error) {
-    return fmt::format("with a sliding window, {}", error.what());
-  }
-}
-
-// The kind of call that this is, if it is one that cuDNN is not meant for.
-std::optional<std::string> outside_cudnn(std::initializer_list<ConstTensor> tensors, Heads heads, int sm_version) {
+// The kind of call that this is, if it is one that a fast path is not meant for. qkv is the first tensor.
+std::optional<std::string> unsuited_kind(std::initializer_list<ConstTensor> tensors, Heads heads, bool serves_size) {
   if (tensors.begin()->dtype() != DType::bf16) return "fp32";
-  if (!cudnn_serves_head_size(heads.dim, sm_version)) return fmt::format("head size {}", heads.dim);
+  if (!serves_size) return fmt::format("head size {}", heads.dim);
   for (const ConstTensor& tensor : tensors) {
     const int row_alignment = tensor.dtype() == DType::bf16 ? 16 : 4;  // lse is read a float at a time
     if (reinterpret_cast<uintptr_t>(tensor.data()) % 16 != 0 ||
@@ -97,63 +32,141 @@ std::optional<std::string> outside_cudnn(std::initializer_list<ConstTensor> tens
   return std::nullopt;
 }
 
+// One of six: by whether there are tokens enough to fill the device, and by how far back a query sees, which decides
+// how much of a block's time is spent in its loop. Few classes mean few waits.
+int size_class(const Sequences& sequences, Heads heads) {
+  int64_t reaches = 0;
+  for (int i = 0; i < sequences.count(); ++i) {
+    const int length = sequences.length(i);
+    reaches += int64_t{length} * (heads.window == 0 ? length : std::min(length, heads.window));
+  }
+  const int64_t mean_reach = reaches / sequences.tokens();
+  return (sequences.tokens() < 3072 ? 0 : 3) + (mean_reach < 384 ? 0 : mean_reach < 1536 ? 1 : 2);
+}
+
 }  // namespace
 
+// Either way of running it overwrites the same outputs, so it can be repeated.
+struct Attention::Call {
+  bool backward;
+  std::initializer_list<ConstTensor> tensors;
+  const Sequences& sequences;
+  Heads heads;
+  std::function<void()> by_library;
+  std::function<void()> by_flash;
+};
+
 Attention::Attention(const CudaContext& context) : context_(context), path_("attention", context.options.attention) {
-  if (context.options.attention == PathChoice::portable) return;
-  if (context.options.attention == PathChoice::flash) throw RunError("this build has no flash attention");
-  if (context.options.deterministic) {
-    path_.pass_over("deterministic runs");  // cuDNN's deterministic backward wants gigabytes, where it has one
-    return;
-  }
-  try {
-    auto library = std::make_unique<CudnnAttention>(context);
-    check_both_graphs(*library, context.stream);
-    window_fault_ = window_fault_of(*library, context.stream);
-    path_.opened(library->name());
-    library_ = std::move(library);
-  } catch (const LibraryError& error) {
-    path_.give_way(error);
-  }
+  const PathChoice choice = context.options.attention;
+  const bool deterministic = context.options.deterministic;
+  // cuDNN's deterministic backward wants gigabytes, where it has one. On sm_120 its backward refuses a fused qkv.
+  const bool library_suits = !deterministic && context.sm_version / 10 != 12;
+  if (choice == PathChoice::library && deterministic) path_.pass_over("deterministic runs");
+  if (choice == PathChoice::flash || choice == PathChoice::automatic) open_flash();
+  if (choice == PathChoice::library || (choice == PathChoice::automatic && library_suits)) open_library();
+  if (library_) path_.opened(library_->name());
+  if (has_flash_) path_.opened(kFlash);
 }
 
 Attention::~Attention() = default;
 
-template <class Call>
-bool Attention::try_library(std::initializer_list<ConstTensor> tensors, const Sequences& sequences, Heads heads,
-                            Call call) {
-  if (!library_) return false;
-  if (const auto kind = outside_cudnn(tensors, heads, context_.sm_version)) {
-    path_.pass_over(*kind);
-    return false;
-  }
+void Attention::open_flash() {
   try {
-    if (window_fault_ && window_hides_keys(heads, sequences)) throw LibraryError("{}", *window_fault_);
-    call();
-    path_.served();
+    check_flash(context_.stream);
+    has_flash_ = true;
+  } catch (const LibraryError& error) {
+    path_.give_way_to("no flash kernel", error);
+  }
+}
+
+void Attention::open_library() {
+  try {
+    auto library = std::make_unique<CudnnAttention>(context_);
+    check_cudnn(*library, context_.stream);
+    window_fault_ = window_fault_of(*library, context_.stream);
+    library_ = std::move(library);
+  } catch (const LibraryError& error) {
+    if (has_flash_) {
+      path_.give_way_to("the flash kernel for bf16 heads of 64 and 128, and the slower portable one for others", error);
+    } else {
+      path_.give_way(error);
+    }
+  }
+}
+
+bool Attention::try_fast_paths(const Call& call) {
+  if (!library_ && !has_flash_) return false;
+  const int dim = call.heads.dim;
+  const auto not_for_library =
+      unsuited_kind(call.tensors, call.heads, cudnn_serves_head_size(dim, context_.sm_version));
+  const auto not_for_flash = unsuited_kind(call.tensors, call.heads, flash_serves_head_size(dim));
+  const bool library_fits = library_ && !not_for_library;
+  const bool flash_fits = has_flash_ && !not_for_flash;
+
+  if (library_fits && (!flash_fits || library_is_faster(call)) && try_library(call, flash_fits)) {
+    path_.served(library_->name());
+    return true;
+  }
+  if (flash_fits) {
+    call.by_flash();
+    path_.served(kFlash);
+    return true;
+  }
+  if (!library_fits) path_.pass_over(library_ ? *not_for_library : *not_for_flash);
+  return false;
+}
+
+bool Attention::try_library(const Call& call, bool flash_fits) {
+  try {
+    if (window_fault_ && window_hides_keys(call.heads, call.sequences)) throw LibraryError("{}", *window_fault_);
+    call.by_library();
     return true;
   } catch (const LibraryError& error) {
-    path_.give_way(error);
+    if (flash_fits) {
+      path_.give_way_to("the flash kernel", error);
+    } else {
+      path_.give_way(error);
+    }
     return false;
   }
+}
+
+bool Attention::library_is_faster(const Call& call) {
+  if (call.sequences.tokens() < kLeastTimedTokens) return false;
+  const Heads& heads = call.heads;
+  const TimedKind kind{call.backward, heads.query, heads.key_value, heads.dim, size_class(call.sequences, heads)};
+  if (const auto known = library_won_.find(kind); known != library_won_.end()) return known->second;
+
+  constexpr size_t kLibrary = 1;  // second, so that a tie goes to the flash kernel
+  const auto run = [&](size_t candidate) {
+    if (candidate == kLibrary) return try_library(call, /*flash_fits=*/true);
+    call.by_flash();
+    return true;
+  };
+  return library_won_[kind] = find_fastest(context_.stream, 2, run) == kLibrary;
 }
 
 void Attention::forward(Tensor out, Tensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads,
                         Tensor workspace) {
-  if (!try_library({qkv, out, lse}, sequences, heads,
-                   [&] { library_->forward(out, lse, qkv, sequences, heads, workspace); })) {
-    portable_attention(out, lse, qkv, sequences, heads, context_.stream);
+  cudaStream_t stream = context_.stream;
+  const auto by_library = [&] { library_->forward(out, lse, qkv, sequences, heads, workspace); };
+  const auto by_flash = [&] { flash_attention(out, lse, qkv, sequences, heads, stream); };
+  if (!try_fast_paths({/*backward=*/false, {qkv, out, lse}, sequences, heads, by_library, by_flash})) {
+    portable_attention(out, lse, qkv, sequences, heads, stream);
   }
-  zero_filler({out, lse}, sequences, context_.stream);
+  zero_filler({out, lse}, sequences, stream);
 }
 
 void Attention::backward(const AttentionGradients& d, ConstTensor dout, ConstTensor qkv, ConstTensor out,
                          ConstTensor lse, const Sequences& sequences, Heads heads, Tensor workspace) {
-  if (!try_library({qkv, out, lse, dout, d.q, d.k, d.v}, sequences, heads,
-                   [&] { library_->backward(d, dout, qkv, out, lse, sequences, heads, workspace); })) {
-    portable_attention_backward(d, dout, qkv, out, lse, sequences, heads, workspace, context_.stream);
+  cudaStream_t stream = context_.stream;
+  const auto by_library = [&] { library_->backward(d, dout, qkv, out, lse, sequences, heads, workspace); };
+  const auto by_flash = [&] { flash_attention_backward(d, dout, qkv, out, lse, sequences, heads, workspace, stream); };
+  if (!try_fast_paths(
+          {/*backward=*/true, {qkv, out, lse, dout, d.q, d.k, d.v}, sequences, heads, by_library, by_flash})) {
+    portable_attention_backward(d, dout, qkv, out, lse, sequences, heads, workspace, stream);
   }
-  zero_filler({d.q, d.k, d.v}, sequences, context_.stream);
+  zero_filler({d.q, d.k, d.v}, sequences, stream);
 }
 
 }  // namespace temper::cuda

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <initializer_list>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -12,11 +12,12 @@ namespace temper::cuda {
 
 class CudnnAttention;
 
-// Kernels::attention and attention_backward: cuDNN, with the portable kernel behind it.
-// Both leave the same out and lse, so each call chooses for itself.
+// Kernels::attention and attention_backward: the faster of cuDNN and the flash kernel, with the portable kernel behind
+// them. All leave the same out and lse, so each call chooses for itself. Equal calls choose alike, as recomputing
+// needs.
 class Attention {
  public:
-  explicit Attention(const CudaContext& context);  // runs the self-check, and waits for it
+  explicit Attention(const CudaContext& context);  // runs the self-checks, and waits for them
   ~Attention();
 
   void forward(Tensor out, Tensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads, Tensor workspace);
@@ -26,14 +27,32 @@ class Attention {
   PathInUse path() const { return path_.in_use(); }
 
  private:
-  // Runs `call` if cuDNN should serve these tensors, qkv being the first. Returns whether it did.
-  template <class Call>
-  bool try_library(std::initializer_list<ConstTensor> tensors, const Sequences& sequences, Heads heads, Call call);
+  struct Call;
+
+  // Calls that share one timing.
+  struct TimedKind {
+    auto operator<=>(const TimedKind&) const = default;
+
+    bool backward;
+    int query_heads;
+    int key_heads;
+    int dim;
+    int size_class;
+  };
+
+  void open_flash();
+  void open_library();
+
+  bool try_fast_paths(const Call& call);  // whether one served
+  bool try_library(const Call& call, bool flash_fits);
+  bool library_is_faster(const Call& call);  // waits for the device at the first call of a kind
 
   CudaContext context_;
   LibraryPath path_;
+  bool has_flash_ = false;
   std::unique_ptr<CudnnAttention> library_;  // none if it is not to be used
   std::optional<std::string> window_fault_;  // why it is not to be used with a window
+  std::map<TimedKind, bool> library_won_;
 };
 
 }  // namespace temper::cuda

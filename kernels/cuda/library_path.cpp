@@ -6,25 +6,33 @@
 
 namespace temper::cuda {
 
+const char* LibraryPath::demanded() const {
+  if (choice_ == PathChoice::library) return "its library";
+  return choice_ == PathChoice::flash ? "the flash kernel" : nullptr;
+}
+
 void LibraryPath::pass_over(const std::string& kind) {
-  if (choice_ == PathChoice::library) throw RunError("{} must use its library, which does not serve {}", op_, kind);
+  if (demanded() != nullptr) throw RunError("{} must use {}, which does not serve {}", op_, demanded(), kind);
   passed_over_.insert(kind);
 }
 
 void LibraryPath::give_way(const LibraryError& error) {
-  if (choice_ == PathChoice::library) throw RunError("{} must use its library, but {}", op_, error.what());
-  if (!fallback_reason_.empty()) return;
-  fallback_reason_ = error.what();
-  log::warn("{} uses the slower portable kernel{}: {}", op_, library_.empty() ? "" : " for some calls",
-            fallback_reason_);
+  give_way_to("the slower portable kernel", error);
+  if (!open_.empty()) passed_over_.insert("what the library refused");
+}
+
+void LibraryPath::give_way_to(const std::string& successor, const LibraryError& error) {
+  if (demanded() != nullptr) throw RunError("{} must use {}, but {}", op_, demanded(), error.what());
+  if (!successors_.insert(successor).second) return;
+  fallback_reason_ += fmt::format("{}{}", fallback_reason_.empty() ? "" : "; ", error.what());
+  log::warn("{} uses {}{}: {}", op_, successor, open_.empty() ? "" : " for some calls", error.what());
 }
 
 PathInUse LibraryPath::in_use() const {
-  std::set<std::string> kinds = passed_over_;
-  if (!library_.empty() && !fallback_reason_.empty()) kinds.insert("what the library refused");
-  if (kinds.empty()) return {op_, library_.empty() ? "portable kernel" : library_, fallback_reason_};
-  const std::string portable = fmt::format("portable kernel for {}", fmt::join(kinds, ", "));
-  return {op_, has_served_ ? library_ + "; " + portable : portable, fallback_reason_};
+  std::vector<std::string> parts(served_.begin(), served_.end());
+  if (!passed_over_.empty()) parts.push_back(fmt::format("portable kernel for {}", fmt::join(passed_over_, ", ")));
+  if (!parts.empty()) return {op_, fmt::format("{}", fmt::join(parts, "; ")), fallback_reason_};
+  return {op_, open_.empty() ? "portable kernel" : fmt::format("{}", fmt::join(open_, " or ")), fallback_reason_};
 }
 
 }  // namespace temper::cuda

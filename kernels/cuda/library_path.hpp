@@ -2,34 +2,42 @@
 
 #include <set>
 #include <string>
+#include <vector>
 
 #include "kernels/cuda/shared_library.hpp"
 #include "temper/cuda/backend.hpp"
 
 namespace temper::cuda {
 
-// The record of which calls of an op went to its library, and the one place where PathChoice is enforced.
+// The record of which calls of an op went to a fast path, and the one place where PathChoice is enforced.
 class LibraryPath {
  public:
   LibraryPath(std::string op, PathChoice choice) : op_(std::move(op)), choice_(choice) {}
 
-  // The library passed its self-check.
-  void opened(std::string library) { library_ = std::move(library); }
-  void served() { has_served_ = true; }
+  // A fast path passed its self-check.
+  void opened(std::string name) { open_.push_back(std::move(name)); }
+  void served(const std::string& name) { served_.insert(name); }
+  void served() { served(open_.front()); }
 
   // The portable kernel takes over, by design, for `kind` of call ("fp32"). No warning.
   void pass_over(const std::string& kind);
 
-  // The portable kernel takes over where the library should have served. The first time, warns.
+  // The portable kernel takes over where a fast path should have served. The first time, warns.
   void give_way(const LibraryError& error);
+
+  // The same, where another fast path is left. Warns once for each `successor`: what the op now uses.
+  void give_way_to(const std::string& successor, const LibraryError& error);
 
   PathInUse in_use() const;
 
  private:
+  const char* demanded() const;  // null if nothing is
+
   std::string op_;
   PathChoice choice_;
-  std::string library_;
-  bool has_served_ = false;
+  std::vector<std::string> open_;
+  std::set<std::string> served_;
+  std::set<std::string> successors_;
   std::set<std::string> passed_over_;
   std::string fallback_reason_;
 };

@@ -130,8 +130,25 @@ void run_attention_cases(Table& table) {
       {full_size("SmolLM2"), {9, 3, 64}, {200, 1, 77}},
       {full_size("Llama 2 7B"), {32, 32, 128}, {70, 1, 20}},
       {full_size("Llama 3.1 8B"), {32, 8, 128}, {131, 1, 20}}};
-  table.run("attention", check_attention, cases);
-  table.run("attention_backward", check_attention_backward, cases);
+
+  // Tensor cores serve only bf16, and our own kernels for them only these head sizes, in blocks of 128 rows.
+  const std::initializer_list<AttentionCase> bf16_cases{
+      {"a head of 128 with grouped queries, past a block, and filler", {2, 1, 128}, {3, 133}, 60},
+      {"a head of 64 over three blocks", {1, 1, 64}, {5, 259}},
+      {"examples of whole blocks, and no filler", {1, 1, 64}, {128, 128}},
+      {"many short examples in two groups of heads", {4, 2, 64}, {1, 2, 1, 17, 3, 1, 33, 5, 1}},
+      {"a head of 64 in a window of one key", {1, 1, 64, 1}, {66, 3}},
+      {"a window that hides whole steps from some warps", {2, 1, 64, 5}, {4, 135}},
+      {"a window that reaches one key of the block before", {1, 1, 128, 2}, {130}},
+      {"a window that holds whole steps", {1, 1, 64, 97}, {230}},
+      {"a head of 128 with a peaked softmax", {1, 1, 128}, {70}, 0, 12},
+      {"a head of 64 whose peak leaves the window", {1, 1, 64, 9}, {80}, 0, 12},
+      {each_misaligned(), {1, 1, 64}, {5, 3}}};
+  for (const auto& op : {std::pair{"attention", &check_attention}, {"attention_backward", &check_attention_backward}}) {
+    table.run(op.first, op.second, cases);
+    for (const AttentionCase& c : bf16_cases)
+      table.run(op.first, c.why, DType::bf16, [&](Fixture& f) { op.second(f, c); });
+  }
   table.run("cached_attention", check_cached_attention,
             {{"the first token", {1, 1, 64}, 1, 1},
              {"a whole prompt, and a head smaller than a vector", {2, 2, 6}, 5, 5},

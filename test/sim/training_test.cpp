@@ -59,6 +59,15 @@ TEST_CASE("training: whole runs in the simulator match the CPU's") {
   }
 }
 
+TEST_CASE("training: a run through the flash kernels, recomputed, matches the CPU's") {
+  TinyRun tiny;
+  const LlamaConfig model{
+      .layers = 1, .hidden = 32, .intermediate = 32, .heads = {2, 1, 64}, .vocabulary = 101, .max_positions = 128};
+  const Words job = kSimulatedJob + Words{write_random_model(tiny, "wide heads", model), "dtype=bf16"};
+  const Words on_gpu{"device=cuda", "cuda.attention=flash", "memory.recompute=full"};
+  CHECK(worst_metric_error(tiny.train(job + on_gpu, "./train-sim"), tiny.train(job)) < 5e-3);
+}
+
 TEST_CASE("training: the host running ahead, in the plain arena, changes no bit") {
   TinyRun tiny;
   // No clipping: isolated tensors sum the gradient's norm in another order.

@@ -10,7 +10,7 @@ namespace temper {
 
 // For an op with a library's fast path and a portable kernel behind it.
 enum class PathChoice : uint8_t {
-  automatic,  // the library, giving way with a warning
+  automatic,  // the fastest path, giving way with a warning
   library,    // the library, or a RunError that says why not
   portable,
   flash,  // attention only: our own tensor-core kernel, or a RunError that says why not
@@ -36,7 +36,7 @@ std::vector<std::string> describe_cuda_libraries();
 
 DeviceTraits cuda_traits();
 
-// Checks each library path against the portable kernel before it returns. An unusable device is an InputError.
+// Checks each fast path against the portable kernel before it returns. An unusable device is an InputError.
 Backend open_cuda_backend(const CudaOptions& options);
 
 }  // namespace temper

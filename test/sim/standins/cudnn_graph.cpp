@@ -288,6 +288,7 @@ class Plan : public CudnnPlan {
                    std::memset(workspace, 0xff, bytes);
                    Execution(graph, bindings, fault).run();
                  });
+    if (fault_ == LibraryFault::slow) sim::take_time(context_.stream, 1e-3);
   }
 
  private:

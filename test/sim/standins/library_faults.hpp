@@ -23,6 +23,7 @@ enum class LibraryFault : uint8_t {
   wrong_far,        // its results are, past an example's first 128 tokens
   overreaching,     // it multiplies a whole tile of 128 values, however short the example
   wrong_window,     // its window is one key too long
+  slow,             // each of its calls takes a millisecond
   stuck,            // NCCL's second collective never ends; with `failing`, it also reports an error
   stuck_call,       // the host's call for NCCL's second collective never returns
   stuck_abort,      // nor does ncclCommAbort
@@ -33,7 +34,7 @@ inline LibraryFault library_fault(const char* variable) {
   uint8_t index = 0;
   for (const char* name :
        {"none", "missing", "refusing", "picky", "failing", "wrong", "wrong_backward", "imprecise", "greedy", "old",
-        "wrong_ungrouped", "wrong_far", "overreaching", "wrong_window", "stuck", "stuck_call", "stuck_abort"}) {
+        "wrong_ungrouped", "wrong_far", "overreaching", "wrong_window", "slow", "stuck", "stuck_call", "stuck_abort"}) {
     if (value == name) return static_cast<LibraryFault>(index);
     ++index;
   }

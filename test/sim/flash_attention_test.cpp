@@ -1,0 +1,93 @@
+// The flash kernels, and when they serve. library_paths_test.cpp checks them against float64.
+#include "test/sim/path_probe.hpp"
+#include "test/sim/ptx.hpp"
+
+namespace temper::testing {
+namespace {
+
+constexpr Heads kFlashHeads{1, 1, 64};
+
+// The fewest tokens that are timed, in examples that the simulator runs quickly.
+const std::vector<int32_t> kTimedLengths(16, 32);
+
+std::vector<float> attention_by(PathChoice choice, const std::vector<int32_t>& lengths) {
+  Backend backend = open_for("attention", choice);
+  return PathProbe(backend).attention(lengths, kFlashHeads);
+}
+
+TEST_CASE("flash attention: the same bits in any order of blocks and warps, and no bank conflict") {
+  const int64_t conflicts = sim::bank_conflicts();
+  Backend backend = open_for("attention", PathChoice::flash);
+  std::vector<std::vector<float>> results;
+  for (const sim::Order order : {sim::Order::forward, sim::Order::reverse, sim::Order::shuffled}) {
+    sim::set_order(order);
+    results.push_back(PathProbe(backend).attention({131, 7}, {2, 1, 64}));
+    results.push_back(PathProbe(backend).attention({3, 70}, {1, 1, 128, 40}));
+  }
+  sim::set_order(sim::Order::mixed);
+  for (size_t i = 2; i < results.size(); ++i) CHECK((results[i] == results[i % 2]));
+  CHECK(sim::bank_conflicts() == conflicts);
+}
+
+TEST_CASE("flash attention: tensor cores that differ from the manual cost a warning, and no wrong result") {
+  const std::vector<float> wanted = attention_by(PathChoice::portable, {20, 9});
+  const std::shared_ptr<void> restore(nullptr, [](void* /*unused*/) { sim::misplace_fragments(false); });
+  sim::misplace_fragments(true);
+  const std::string warning = standard_error_of([&] {
+    Backend backend = open_for("attention", PathChoice::automatic, /*deterministic=*/true);
+    CHECK((PathProbe(backend).attention({20, 9}, kFlashHeads) == wanted));
+    CHECK(path_of(backend, "attention").implementation == "portable kernel");
+  });
+  check_contains(warning, {"warning: attention", "the flash kernel failed its self-check: out"});
+  CHECK_THROWS_WITH_AS(open_for("attention", PathChoice::flash), doctest::Contains("failed its self-check"), RunError);
+}
+
+TEST_CASE("flash attention: serves where cuDNN cannot, or is slower") {
+  const struct {
+    const char* machine;
+    const char* fault;
+    bool deterministic;
+    int waits;            // for timing the forward and the backward
+    const char* warning;  // empty for none
+  } cases[] = {
+      {"sm_90", "none", true, 0, ""},
+      {"sm_120", "missing", false, 0, ""},
+      {"sm_90", "missing", false, 0, "uses the flash kernel for bf16 heads of 64 and 128"},
+      {"sm_80", "greedy", false, 2, "uses the flash kernel for some calls: cuDNN stand-in wants a workspace"},
+      {"sm_90", "slow", false, 2, ""},
+  };
+  const std::vector<float> wanted = attention_by(PathChoice::flash, kTimedLengths);
+  for (const auto& test : cases) {
+    INFO(fmt::format("{} with a cuDNN that is {}", test.machine, test.fault));
+    const ScopedEnvironment machine("TEMPER_SIM_MACHINE", test.machine);
+    const ScopedEnvironment fault("TEMPER_SIM_CUDNN", test.fault);
+    const std::string warnings = standard_error_of([&] {
+      Backend backend = open_for("attention", PathChoice::automatic, test.deterministic);
+      CHECK((PathProbe(backend, test.waits).attention(kTimedLengths, kFlashHeads) == wanted));
+      CHECK(path_of(backend, "attention").implementation == "flash kernel");
+    });
+    check_contains(warnings, {test.warning});
+    CHECK(std::ranges::count(warnings, '\n') == (*test.warning == '\0' ? 0 : 1));
+  }
+}
+
+// By the simulator's clock, which counts our launches, the forwards tie and cuDNN's backward is the faster.
+TEST_CASE("flash attention: each direction is timed once for a class of sizes, and the choice holds") {
+  Backend backend = open_for("attention", PathChoice::automatic);
+  CHECK(path_of(backend, "attention").implementation == "cuDNN stand-in or flash kernel");
+  PathProbe(backend).attention({20, 9}, kFlashHeads);  // too short to time
+  CHECK(path_of(backend, "attention").implementation == "flash kernel");
+
+  const std::vector<float> timed = PathProbe(backend, /*waits=*/2).attention(kTimedLengths, kFlashHeads);
+  CHECK(path_of(backend, "attention").implementation == "cuDNN stand-in; flash kernel");
+  const std::vector<float> by_flash = attention_by(PathChoice::flash, kTimedLengths);
+  const auto first_gradient = timed.begin() + 512 * (kFlashHeads.dim + 1);
+  CHECK(std::equal(timed.begin(), first_gradient, by_flash.begin()));
+  CHECK((timed != by_flash));
+
+  PathProbe(backend).attention(std::vector<int32_t>(20, 29), kFlashHeads);  // of the same class
+  CHECK((PathProbe(backend).attention(kTimedLengths, kFlashHeads) == timed));
+}
+
+}  // namespace
+}  // namespace temper::testing
