@@ -15,6 +15,7 @@ namespace {
 constexpr std::array kForcedPaths{ForcedPath{"matmul", "cublaslt", PathChoice::library, true},
                                   ForcedPath{"matmul", "portable", PathChoice::portable, true},
                                   ForcedPath{"attention", "cudnn", PathChoice::library, false},
+                                  ForcedPath{"attention", "flash", PathChoice::flash, false},
                                   ForcedPath{"attention", "portable", PathChoice::portable, true}};
 
 std::vector<DeviceEntries> devices_for(const Options& options) {

@@ -25,6 +25,7 @@ TEST_CASE("bench: on a GPU each path runs and is checked, and one that is wrong 
         "matmul.lora_a.y/tiny/cublaslt fails\n"
         "matmul.lora_a.y/tiny/portable ok\n"
         "attention_backward/tiny/cudnn ok\n"
+        "attention_backward/tiny/flash ok\n"
         "attention_backward/tiny/portable ok\n"
         "rmsnorm/tiny ok\n");
   CHECK(report["failed"] == 1);
