@@ -140,7 +140,7 @@ void run_attention_cases(Table& table) {
       {"a head of 64 in a window of one key", {1, 1, 64, 1}, {66, 3}},
       {"a window that hides whole steps from some warps", {2, 1, 64, 5}, {4, 135}},
       {"a window that reaches one key of the block before", {1, 1, 128, 2}, {130}},
-      {"a window that holds whole steps", {1, 1, 64, 97}, {230}},
+      {"a window that holds whole steps, and all but one pair of another", {1, 1, 64, 95}, {230}},
       {"a head of 128 with a peaked softmax", {1, 1, 128}, {70}, 0, 12},
       {"a head of 64 whose peak leaves the window", {1, 1, 64, 9}, {80}, 0, 12},
       {each_misaligned(), {1, 1, 64}, {5, 3}}};
