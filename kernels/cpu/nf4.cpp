@@ -174,11 +174,11 @@ class AbsmaxReader {
   float offset_ = 0;
 };
 
+// to = the values from the `first` on.
 template <bool kNarrow>
-void dequantize_span(Tensor y, const Nf4Values& x, int64_t first, int64_t count) {
+void dequantize_span(std::byte* to, const Nf4Values& x, int64_t first, int64_t count) {
   constexpr int64_t kElementBytes = kNarrow ? 2 : 4;
   AbsmaxReader absmax(x, first / kNf4Block);
-  std::byte* to = y.data() + first * kElementBytes;
   const uint8_t* codes = x.codes.as<uint8_t>() + first / 2;
   for (; count >= kNf4Block; count -= kNf4Block, to += kNf4Block * kElementBytes, codes += kNf4BlockBytes) {
     dequantize_block<kNarrow>(to, codes, absmax.next());
@@ -222,11 +222,14 @@ void CpuKernels::nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absma
 }
 
 void CpuKernels::nf4_dequantize(Tensor y, const Nf4Values& x) {
-  threads_.for_spans({1, y.elements()}, [&](int64_t /*row*/, int64_t first, int64_t count) {
+  if (y.contiguous()) y = y.flat();
+  threads_.for_spans(y.shape(), [&](int64_t row, int64_t col, int64_t count) {
+    std::byte* to = Out(y).at(row, col).data;
+    const int64_t first = row * y.cols() + col;
     if (y.dtype() == DType::bf16) {
-      dequantize_span<true>(y, x, first, count);
+      dequantize_span<true>(to, x, first, count);
     } else {
-      dequantize_span<false>(y, x, first, count);
+      dequantize_span<false>(to, x, first, count);
     }
   });
 }

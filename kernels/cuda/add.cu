@@ -12,10 +12,10 @@ constexpr int64_t kMostRowGroups = 128;
 //         least 23 µs at 3.35 TB/s.
 // Launch: PackGrid. The wider type moves 16 bytes a thread, so that both sides stay coalesced.
 template <class To, class From, int N>
-__global__ void add_to_rows_kernel(To* __restrict__ y, const From* __restrict__ x, PackGrid<N> grid) {
+__global__ void add_to_rows_kernel(To* __restrict__ y, int64_t stride, const From* __restrict__ x, PackGrid<N> grid) {
   const auto at = grid.place();
   if (!at.inside) return;
-  To* to = y + at.row * grid.cols() + at.col;
+  To* to = y + at.row * stride + at.col;
   const auto old = Pack<To, N>::load(to);
   const auto added = Pack<From, N>::load(x + at.col);
   Pack<To, N>::of([&](int i) { return old[i] + added[i]; }).store(to);
@@ -64,7 +64,8 @@ void add_to_rows(const CudaContext& context, Tensor y, ConstTensor x) {
     with_type(x.dtype(), [&]<class From>() {
       with_pack_size<std::min(kPackSize<To>, kPackSize<From>)>({y, x}, [&]<int N>() {
         const PackGrid<N> grid(y.shape());
-        launch(add_to_rows_kernel<To, From, N>, grid.launch_shape(), context.stream, y.as<To>(), x.as<From>(), grid);
+        launch(add_to_rows_kernel<To, From, N>, grid.launch_shape(), context.stream, y.as<To>(), y.stride(),
+               x.as<From>(), grid);
       });
     });
   });

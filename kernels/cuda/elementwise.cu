@@ -45,13 +45,13 @@ __device__ uint32_t bits16_in_pack(RandomKey key, uint64_t col, int i) {
 //         so at least 20 µs at 3.35 TB/s.
 // Launch: PackGrid.
 template <class T, int N>
-__global__ void dropout_kernel(T* y, const T* x, const int32_t* __restrict__ examples,
+__global__ void dropout_kernel(T* y, const T* x, int64_t x_stride, const int32_t* __restrict__ examples,
                                const int32_t* __restrict__ positions, DropoutMask mask, bool accumulate,
                                PackGrid<N> grid) {
   const auto at = grid.place();
   if (!at.inside) return;
   const int64_t offset = at.row * grid.cols() + at.col;
-  const auto in = Pack<T, N>::load(x + offset);
+  const auto in = Pack<T, N>::load(x + at.row * x_stride + at.col);
   const auto old = accumulate ? Pack<T, N>::load(y + offset) : Pack<T, N>::zeros();
   const RandomKey key = mask.for_token(examples[at.row], positions[at.row]);
   const uint32_t threshold = mask.threshold();
@@ -105,8 +105,8 @@ void dropout(const CudaContext& context, Tensor y, ConstTensor x, ConstTensor ex
              const DropoutMask& mask, bool accumulate) {
   with_packs({y, x}, [&]<class T, int N>() {
     const PackGrid<N> grid(y.shape());
-    launch(dropout_kernel<T, N>, grid.launch_shape(), context.stream, y.as<T>(), x.as<T>(), examples.as<int32_t>(),
-           positions.as<int32_t>(), mask, accumulate, grid);
+    launch(dropout_kernel<T, N>, grid.launch_shape(), context.stream, y.as<T>(), x.as<T>(), x.stride(),
+           examples.as<int32_t>(), positions.as<int32_t>(), mask, accumulate, grid);
   });
 }
 

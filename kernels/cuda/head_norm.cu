@@ -19,12 +19,12 @@ struct HeadSet {
     int dim;  // 0 past the last head, so that its team touches nothing and still takes part in shuffles
   };
 
-  HeadSet(ConstTensor raw, Heads heads, bool key)
+  HeadSet(ConstTensor qkv, ConstTensor raw, Heads heads, bool key)
       : per_row(key ? heads.key_value : heads.query),
         count(narrow_count(raw.rows() * per_row)),
         dim(heads.dim),
         first_col(key ? heads.query_width() : 0),
-        qkv_width(heads.qkv_width()),
+        qkv_stride(qkv.stride()),
         raw_width(raw.cols()) {}
 
   // Of this thread's team, in a block that starts at head `first`.
@@ -33,14 +33,14 @@ struct HeadSet {
     if (index >= count) return {0, 0, 0};
     const int64_t row = index / per_row;
     const int64_t col = first_col + int64_t{index % per_row} * dim;
-    return {row * qkv_width + col, row * raw_width + col, dim};
+    return {row * qkv_stride + col, row * raw_width + col, dim};
   }
 
   int per_row;
   int count;
   int dim;
   int64_t first_col;
-  int64_t qkv_width;
+  int64_t qkv_stride;
   int64_t raw_width;
 };
 
@@ -165,7 +165,7 @@ __global__ void head_norm_backward_kernel(T* __restrict__ dqkv, float* __restric
 void head_norm(const CudaContext& context, Tensor qkv, Tensor raw, const HeadNormWeights<ConstTensor>& weights,
                Heads heads, float eps) {
   for (const bool key : {false, true}) {
-    const HeadSet set(raw, heads, key);
+    const HeadSet set(qkv, raw, heads, key);
     const LaunchShape shape{dim3(narrow_count(ceil_div(set.count, kHeadThreads / kTeamLanes))), dim3(kHeadThreads)};
     with_type(qkv.dtype(), [&]<class T>() {
       launch(head_norm_kernel<T>, shape, context.stream, qkv.as<T>(), raw.as<T>(),
@@ -182,7 +182,7 @@ void head_norm_backward(const CudaContext& context, Tensor dqkv, const HeadNormW
   require(teams * team_bytes <= context.max_shared_bytes,
           "head_norm_backward: heads of size {} do not fit shared memory", heads.dim);
   for (const bool key : {false, true}) {
-    const HeadSet set(raw, heads, key);
+    const HeadSet set(dqkv, raw, heads, key);
     const Tensor dweight = key ? dweights.key : dweights.query;
     float* partials = dweight ? workspace.as<float>() : nullptr;
     int blocks = narrow_count(ceil_div(set.count, teams));

@@ -87,16 +87,18 @@ struct Nf4Scales {
   Nf4Placement placement;
 };
 
-// y = code · absmax.
+// y = code · absmax, where `gap` elements of y are skipped after every `run` blocks.
 // Bytes:  reads 0.52 for each value and writes y; bandwidth-bound. 14336 x 4096 in bf16 moves 148 MB, so at least
 //         44 µs at 3.35 TB/s.
-// Launch: a block of 256 for each 16384 values. A thread works out one absmax, and decodes eight octets whose loads
-//         it has started first. The code book's entries are in 16 banks of shared memory, so look-ups never conflict.
+// Launch: a block of 256 for each 16384 values. A thread works out one absmax and where its values go, and decodes
+//         eight octets whose loads it has started first. The code book's entries are in 16 banks of shared memory, so
+//         look-ups never conflict.
 template <class T>
-__global__ void nf4_dequantize_kernel(T* __restrict__ y, const uint8_t* __restrict__ codes, Nf4Scales scales,
-                                      int64_t count) {
+__global__ void nf4_dequantize_kernel(T* __restrict__ y, unsigned run, int gap, const uint8_t* __restrict__ codes,
+                                      Nf4Scales scales, int64_t count) {
   __shared__ float book[16];
   __shared__ float absmax[kNf4Threads];
+  __shared__ int64_t skipped[kNf4Threads];
   const int64_t first_block = int64_t{blockIdx.x} * kNf4Threads;
   const auto octet = [](int k) { return k * kNf4Threads + static_cast<int>(threadIdx.x); };
   const auto first_of = [&](int k) { return first_block * kNf4Block + int64_t{octet(k)} * kOctet; };
@@ -108,6 +110,7 @@ __global__ void nf4_dequantize_kernel(T* __restrict__ y, const uint8_t* __restri
   }
   const int64_t block = first_block + threadIdx.x;
   absmax[threadIdx.x] = block * kNf4Block < count ? scales.absmax(block) : 0.0F;
+  skipped[threadIdx.x] = int64_t{static_cast<unsigned>(block) / run} * gap;
   if (threadIdx.x < 16) book[threadIdx.x] = kDeviceCodeBook[threadIdx.x];
   __syncthreads();
 
@@ -115,7 +118,7 @@ __global__ void nf4_dequantize_kernel(T* __restrict__ y, const uint8_t* __restri
   for (int k = 0; k < kOctetsInBlock; ++k) {
     const float scale = absmax[octet(k) / kOctetsInBlock];
     const auto values = Octet<T>::of([&](int i) { return book[words[k] >> nibble_shift(i) & 15U] * scale; });
-    values.store(y + first_of(k), count - first_of(k));
+    values.store(y + first_of(k) + skipped[octet(k) / kOctetsInBlock], count - first_of(k));
   }
 }
 
@@ -142,8 +145,11 @@ void nf4_nest_scales(const CudaContext& context, Tensor scales, Tensor nested, C
 
 void nf4_dequantize(const CudaContext& context, Tensor y, const Nf4Values& x) {
   const Nf4Scales scales{x.scales.data(), x.nested.as<float>(), x.nested.elements() - 1, x.placement};
+  const int blocks = narrow_count(ceil_div(y.elements(), kNf4Block));
+  const auto run = static_cast<unsigned>(y.contiguous() ? blocks : y.cols() / kNf4Block);
+  const int gap = y.contiguous() ? 0 : narrow_count(y.stride() - y.cols());
   with_type(y.dtype(), [&]<class T>() {
-    launch(nf4_dequantize_kernel<T>, nf4_launch_shape(y.elements(), kNf4Block), context.stream, y.as<T>(),
+    launch(nf4_dequantize_kernel<T>, nf4_launch_shape(y.elements(), kNf4Block), context.stream, y.as<T>(), run, gap,
            x.codes.as<uint8_t>(), scales, y.elements());
   });
 }

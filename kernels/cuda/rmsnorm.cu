@@ -59,8 +59,8 @@ struct RowAccess {
 // Launch: a block for each row. The row's last tile waits in registers; any before it are read again, from cache.
 template <class T, bool Whole>
 __global__ void __launch_bounds__(kNormThreads)
-    rmsnorm_kernel(T* __restrict__ y, float* __restrict__ rstd, T* __restrict__ x, const T* __restrict__ skip,
-                   const T* __restrict__ weight, int cols, float eps) {
+    rmsnorm_kernel(T* __restrict__ y, int64_t y_stride, float* __restrict__ rstd, T* __restrict__ x,
+                   const T* __restrict__ skip, const T* __restrict__ weight, int cols, float eps) {
   constexpr int kSize = kPackSize<T>;
   const RowAccess<T, Whole> access{cols};
   const int64_t row = int64_t{blockIdx.x} * cols;
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kNormThreads)
     if (tile != last_tile) xs = access.load_tile(x + row, tile);
     for_own_packs<kSize>(tile, cols, [&](int k, int col) {
       const auto w = access.load(weight, col);
-      access.store(y + row, col, Pack<T>::of([&](int i) { return xs[k][i] * scale * w[i]; }));
+      access.store(y + blockIdx.x * y_stride, col, Pack<T>::of([&](int i) { return xs[k][i] * scale * w[i]; }));
     });
   }
 }
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kNormThreads)
 // Launch: block (b, t) takes tile t of every gridDim.x-th row. It reads a wider row's other tiles too, for the mean.
 template <class T, int N>
 __global__ void __launch_bounds__(kNormThreads)
-    rmsnorm_backward_kernel(T* __restrict__ dx, float* __restrict__ partials, const T* __restrict__ dy,
+    rmsnorm_backward_kernel(T* __restrict__ dx, int dx_stride, float* __restrict__ partials, const T* __restrict__ dy,
                             const T* __restrict__ x, const float* __restrict__ rstd, const T* __restrict__ weight,
                             int rows, int cols) {
   const int own = static_cast<int>(blockIdx.y) * tile_width<N>();
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kNormThreads)
     }
     const auto dys = RowTile<T, N>::load(dy + row, own, cols);
     const auto xs = RowTile<T, N>::load(x + row, own, cols);
-    const auto old = RowTile<T, N>::load(dx + row, own, cols);
+    const auto old = RowTile<T, N>::load(dx + int64_t{n} * dx_stride, own, cols);
     const float scale = rstd[n];
     products += sum_of_products(dys, xs, weight, own, cols);
     const float mean = block_sum(products) * scale / static_cast<float>(cols);
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kNormThreads)
         dweight[k][i] += dys[k][i] * u;
         return old[k][i] + scale * (dys[k][i] * w[i] - u * mean);
       });
-      updated.store(dx + row + col);
+      updated.store(dx + int64_t{n} * dx_stride + col);
     });
   }
 
@@ -144,8 +144,8 @@ void rmsnorm(const CudaContext& context, Tensor y, Tensor rstd, Tensor x, ConstT
              float eps) {
   with_packs({y, x, skip, weight}, [&]<class T, int N>() {
     const LaunchShape shape{dim3(narrow_count(x.rows())), dim3(threads_for_row<kPackSize<T>>(x.cols(), kNormThreads))};
-    launch(rmsnorm_kernel<T, N != 1>, shape, context.stream, y.as<T>(), rstd.as<float>(), x.as<T>(), skip.as<T>(),
-           weight.as<T>(), narrow_count(x.cols()), eps);
+    launch(rmsnorm_kernel<T, N != 1>, shape, context.stream, y.as<T>(), y.stride(), rstd.as<float>(), x.as<T>(),
+           skip.as<T>(), weight.as<T>(), narrow_count(x.cols()), eps);
   });
 }
 
@@ -162,8 +162,8 @@ void rmsnorm_backward(const CudaContext& context, Tensor dx, Tensor dweight, Con
       const int resident = std::max(1, context.sm_count * (kNormThreads / threads) / tiles);
       blocks = std::min({rows, resident, narrow_count(workspace.bytes() / dweight.bytes())});
     }
-    launch(rmsnorm_backward_kernel<T, N>, {dim3(blocks, tiles), dim3(threads)}, context.stream, dx.as<T>(), partials,
-           dy.as<T>(), x.as<T>(), rstd.as<float>(), weight.as<T>(), rows, cols);
+    launch(rmsnorm_backward_kernel<T, N>, {dim3(blocks, tiles), dim3(threads)}, context.stream, dx.as<T>(), dx.stride(),
+           partials, dy.as<T>(), x.as<T>(), rstd.as<float>(), weight.as<T>(), rows, cols);
     if (dweight) add_partial_sums(context, dweight, partials, blocks);
   });
 }

@@ -59,9 +59,10 @@ __global__ void rope_kernel(T* __restrict__ qkv, const int32_t* __restrict__ pos
 // Bytes:  reads the three and writes dqkv once; bandwidth-bound. The shape above moves 101 MB: 30 µs.
 // Launch: PackGrid over the first halves of all heads.
 template <class T, int N>
-__global__ void rope_backward_kernel(T* __restrict__ dqkv, const T* __restrict__ dq, const T* __restrict__ dk,
-                                     const T* __restrict__ dv, const int32_t* __restrict__ positions,
-                                     const float* __restrict__ angles, Heads heads, PackGrid<N> grid) {
+__global__ void rope_backward_kernel(T* __restrict__ dqkv, int64_t stride, const T* __restrict__ dq,
+                                     const T* __restrict__ dk, const T* __restrict__ dv,
+                                     const int32_t* __restrict__ positions, const float* __restrict__ angles,
+                                     Heads heads, PackGrid<N> grid) {
   const auto at = grid.place();
   if (!at.inside) return;
   const int half = heads.dim / 2;
@@ -74,7 +75,7 @@ __global__ void rope_backward_kernel(T* __restrict__ dqkv, const T* __restrict__
                                      : dv + at.row * heads.key_width() + value_head * heads.dim;
   auto halves = HeadHalves<T, N>::load(source + i, half);
   if (value_head < 0) halves = halves.rotated(angles + int64_t{positions[at.row]} * heads.dim + i, half, -1.0F);
-  halves.store(dqkv + at.row * heads.qkv_width() + head * heads.dim + i, half);
+  halves.store(dqkv + at.row * stride + head * heads.dim + i, half);
 }
 
 // Stands for the halves of heads when the pack size is chosen: no pack may straddle two.
@@ -94,8 +95,8 @@ void rope_backward(const CudaContext& context, Tensor dqkv, const AttentionGradi
                    ConstTensor angles, Heads heads) {
   with_packs({dqkv, d.q, d.k, d.v, cosines_of(angles)}, [&]<class T, int N>() {
     const PackGrid<N> grid({dqkv.rows(), narrow_count(heads.qkv_width()) / 2});
-    launch(rope_backward_kernel<T, N>, grid.launch_shape(), context.stream, dqkv.as<T>(), d.q.as<T>(), d.k.as<T>(),
-           d.v.as<T>(), positions.as<int32_t>(), angles.as<float>(), heads, grid);
+    launch(rope_backward_kernel<T, N>, grid.launch_shape(), context.stream, dqkv.as<T>(), dqkv.stride(), d.q.as<T>(),
+           d.k.as<T>(), d.v.as<T>(), positions.as<int32_t>(), angles.as<float>(), heads, grid);
   });
 }
 

@@ -12,13 +12,14 @@ __device__ float sigmoid(float x) { return __fdividef(1.0F, 1.0F + __expf(-x)); 
 //         so at least 105 µs at 3.35 TB/s.
 // Launch: PackGrid over y.
 template <class T, int N>
-__global__ void swiglu_kernel(T* __restrict__ y, const T* __restrict__ gate_up, PackGrid<N> grid) {
+__global__ void swiglu_kernel(T* __restrict__ y, int64_t y_stride, const T* __restrict__ gate_up,
+                              int64_t gate_up_stride, PackGrid<N> grid) {
   const auto at = grid.place();
   if (!at.inside) return;
-  const int64_t width = grid.cols();
-  const auto gate = Pack<T, N>::load(gate_up + at.row * 2 * width + at.col);
-  const auto up = Pack<T, N>::load(gate_up + at.row * 2 * width + width + at.col);
-  Pack<T, N>::of([&](int i) { return gate[i] * sigmoid(gate[i]) * up[i]; }).store(y + at.row * width + at.col);
+  const T* from = gate_up + at.row * gate_up_stride + at.col;
+  const auto gate = Pack<T, N>::load(from);
+  const auto up = Pack<T, N>::load(from + grid.cols());
+  Pack<T, N>::of([&](int i) { return gate[i] * sigmoid(gate[i]) * up[i]; }).store(y + at.row * y_stride + at.col);
 }
 
 // With s = sigmoid(gate):  dgate = dy · up · s · (1 + gate · (1 - s));  dup = dy · gate · s.
@@ -26,19 +27,21 @@ __global__ void swiglu_kernel(T* __restrict__ y, const T* __restrict__ gate_up, 
 // Bytes:  reads 3 and writes 2 elements for each of dy; bandwidth-bound. The shape above moves 587 MB: 175 µs.
 // Launch: PackGrid over dy.
 template <class T, int N>
-__global__ void swiglu_backward_kernel(T* dgate_up, const T* __restrict__ dy, const T* gate_up, PackGrid<N> grid) {
+__global__ void swiglu_backward_kernel(T* dgate_up, int64_t dgate_up_stride, const T* __restrict__ dy, const T* gate_up,
+                                       int64_t gate_up_stride, PackGrid<N> grid) {
   const auto at = grid.place();
   if (!at.inside) return;
   const int64_t width = grid.cols();
-  const int64_t gate_at = at.row * 2 * width + at.col;
-  const auto gate = Pack<T, N>::load(gate_up + gate_at);
-  const auto up = Pack<T, N>::load(gate_up + gate_at + width);
+  const T* from = gate_up + at.row * gate_up_stride + at.col;
+  T* to = dgate_up + at.row * dgate_up_stride + at.col;
+  const auto gate = Pack<T, N>::load(from);
+  const auto up = Pack<T, N>::load(from + width);
   const auto d = Pack<T, N>::load(dy + at.row * width + at.col);
   float s[N];
 #pragma unroll
   for (int i = 0; i < N; ++i) s[i] = sigmoid(gate[i]);
-  Pack<T, N>::of([&](int i) { return d[i] * up[i] * s[i] * (1 + gate[i] * (1 - s[i])); }).store(dgate_up + gate_at);
-  Pack<T, N>::of([&](int i) { return d[i] * gate[i] * s[i]; }).store(dgate_up + gate_at + width);
+  Pack<T, N>::of([&](int i) { return d[i] * up[i] * s[i] * (1 + gate[i] * (1 - s[i])); }).store(to);
+  Pack<T, N>::of([&](int i) { return d[i] * gate[i] * s[i]; }).store(to + width);
 }
 
 }  // namespace
@@ -46,15 +49,16 @@ __global__ void swiglu_backward_kernel(T* dgate_up, const T* __restrict__ dy, co
 void swiglu(const CudaContext& context, Tensor y, ConstTensor gate_up) {
   with_packs({y, gate_up}, [&]<class T, int N>() {
     const PackGrid<N> grid(y.shape());
-    launch(swiglu_kernel<T, N>, grid.launch_shape(), context.stream, y.as<T>(), gate_up.as<T>(), grid);
+    launch(swiglu_kernel<T, N>, grid.launch_shape(), context.stream, y.as<T>(), y.stride(), gate_up.as<T>(),
+           gate_up.stride(), grid);
   });
 }
 
 void swiglu_backward(const CudaContext& context, Tensor dgate_up, ConstTensor dy, ConstTensor gate_up) {
   with_packs({dgate_up, dy, gate_up}, [&]<class T, int N>() {
     const PackGrid<N> grid(dy.shape());
-    launch(swiglu_backward_kernel<T, N>, grid.launch_shape(), context.stream, dgate_up.as<T>(), dy.as<T>(),
-           gate_up.as<T>(), grid);
+    launch(swiglu_backward_kernel<T, N>, grid.launch_shape(), context.stream, dgate_up.as<T>(), dgate_up.stride(),
+           dy.as<T>(), gate_up.as<T>(), gate_up.stride(), grid);
   });
 }
 

@@ -8,6 +8,7 @@ struct AddCase {
   Purpose why;
   Shape shape;
   DType from = DType::f32;  // add only
+  int64_t gap = 0;          // add_bias only
 };
 
 void check_add(Fixture& f, const AddCase& c) {
@@ -20,7 +21,7 @@ void check_add(Fixture& f, const AddCase& c) {
 }
 
 void check_add_bias(Fixture& f, const AddCase& c) {
-  const Tensor y = f.in_out("y", f.dtype(), f.random(c.shape));
+  const Tensor y = f.in_out("y", f.dtype(), f.random(c.shape), c.gap);
   const ConstTensor bias = f.input("bias", f.dtype(), f.random({1, c.shape.cols}));
   const Values old = f.read(y);
   const Values added = f.read(bias);
@@ -61,6 +62,7 @@ void run_add_cases(Table& table) {
                                              {full_size("Qwen2.5 7B"), {131, 4608}},
                                              {full_size("more rows than a grid's second dimension"), {70001, 8}}};
   table.run("add_bias", check_add_bias, cases);
+  table.run("add_bias", check_add_bias, {{"a strided output", {3, 64}, {}, 8}, {"an odd stride", {3, 64}, {}, 3}});
   table.run("add_column_sums", check_add_column_sums, cases);
 }
 

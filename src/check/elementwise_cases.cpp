@@ -79,11 +79,13 @@ struct SwigluCase {
   int64_t width;
   float bound = 4;
   bool in_place = false;
+  int64_t input_gap = 0;
+  int64_t output_gap = 0;
 };
 
 void check_swiglu(Fixture& f, const SwigluCase& c) {
-  const ConstTensor gate_up = f.input("gate_up", f.dtype(), f.random({c.rows, 2 * c.width}, c.bound));
-  const Tensor y = f.output("y", f.dtype(), {c.rows, c.width});
+  const ConstTensor gate_up = f.input("gate_up", f.dtype(), f.random({c.rows, 2 * c.width}, c.bound), c.input_gap);
+  const Tensor y = f.output("y", f.dtype(), {c.rows, c.width}, c.output_gap);
   const Values in = f.read(gate_up);
   f.ops().swiglu(y, gate_up);
   f.expect(y, [&](int64_t n, int64_t i) { return reference_swiglu(in, n, i); });
@@ -92,8 +94,9 @@ void check_swiglu(Fixture& f, const SwigluCase& c) {
 void check_swiglu_backward(Fixture& f, const SwigluCase& c) {
   const Shape shape{c.rows, 2 * c.width};
   const Values start = f.random(shape, c.bound);
-  const Tensor d = c.in_place ? f.in_out("dgate_up", f.dtype(), start) : f.output("dgate_up", f.dtype(), shape);
-  const ConstTensor gate_up = c.in_place ? ConstTensor(d) : f.input("gate_up", f.dtype(), start);
+  const Tensor d = c.in_place ? f.in_out("dgate_up", f.dtype(), start, c.output_gap)
+                              : f.output("dgate_up", f.dtype(), shape, c.output_gap);
+  const ConstTensor gate_up = c.in_place ? ConstTensor(d) : f.input("gate_up", f.dtype(), start, c.input_gap);
   const ConstTensor dy = f.input("dy", f.dtype(), f.random({c.rows, c.width}));
   const Values in = f.read(gate_up);
   const Values upstream = f.read(dy);
@@ -107,13 +110,14 @@ struct DropoutCase {
   float rate;
   bool accumulate = false;
   int64_t first_column = 0;
+  int64_t x_gap = 0;
 };
 
 void check_dropout(Fixture& f, const DropoutCase& c) {
   const DropoutMask mask{f.next_key(), c.rate, c.first_column};
   const std::vector<int32_t> examples = f.random_indices(c.shape.rows, 100000);
   const std::vector<int32_t> positions = f.random_indices(c.shape.rows, 4096);
-  const ConstTensor x = f.input("x", f.dtype(), f.random(c.shape));
+  const ConstTensor x = f.input("x", f.dtype(), f.random(c.shape), c.x_gap);
   const Tensor y = c.accumulate ? f.in_out("y", f.dtype(), f.random(c.shape)) : f.output("y", f.dtype(), c.shape);
   const Values in = f.read(x);
   const Values old = c.accumulate ? f.read(y) : Values(c.shape);
@@ -158,6 +162,9 @@ void run_elementwise_cases(Table& table) {
       {"a width of half a bf16 vector more", 3, 36},
       {"whole vectors, past a block", 3, 1032},
       {"gates whose exp overflows", 4, 64, 120},
+      {"each has a stride of its own", 3, 32, 4, false, 8, 16},
+      {"the input has an odd stride", 3, 32, 4, false, 3, 0},
+      {"the output has an odd stride", 3, 32, 4, false, 0, 3},
       {each_misaligned(), 2, 32},
       {full_size("SmolLM2"), 65, 1536},
       {full_size("Llama 2 7B"), 9, 11008},
@@ -166,7 +173,9 @@ void run_elementwise_cases(Table& table) {
   table.run("swiglu", check_swiglu, swiglu_cases);
   table.run("swiglu_backward", check_swiglu_backward, swiglu_cases);
   table.run("swiglu_backward", check_swiglu_backward,
-            {{"in place, an odd width", 3, 37, 4, true}, {"in place, past a block", 3, 1032, 4, true}});
+            {{"in place, an odd width", 3, 37, 4, true},
+             {"in place, past a block", 3, 1032, 4, true},
+             {"in place and strided", 3, 32, 4, true, 0, 8}});
 
   table.run("dropout", check_dropout,
             {{"one element", {1, 1}, 0.5F},
@@ -177,6 +186,8 @@ void run_elementwise_cases(Table& table) {
              {"accumulating, an odd width", {9, 37}, 0.25F, true},
              {"a rank's columns get their part of the layer's mask", {5, 40}, 0.5F, false, 44},
              {"a rank's columns, an odd width", {5, 37}, 0.5F, false, 4100},
+             {"a strided input", {3, 64}, 0.25F, false, 0, 8},
+             {"an odd stride", {3, 64}, 0.25F, true, 0, 3},
              {each_misaligned(), {3, 64}, 0.25F, true},
              {full_size("Llama 2 7B"), {65, 4096}, 0.05F}});
 }

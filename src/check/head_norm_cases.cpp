@@ -12,6 +12,7 @@ struct HeadNormCase {
   Heads heads;
   float bound = 2;
   bool frozen = false;
+  int64_t gap = 0;  // of dqkv
 
   Shape qkv_shape() const { return {rows, heads.qkv_width()}; }
   Shape raw_shape() const { return {rows, heads.query_width() + heads.key_width()}; }
@@ -61,7 +62,7 @@ void check_head_norm(Fixture& f, const HeadNormCase& c) {
 
 void check_head_norm_backward(Fixture& f, const HeadNormCase& c) {
   const int dim = c.heads.dim;
-  const Tensor dqkv = f.in_out("dqkv", f.dtype(), f.random(c.qkv_shape()));
+  const Tensor dqkv = f.in_out("dqkv", f.dtype(), f.random(c.qkv_shape()), c.gap);
   const ConstTensor raw = f.input("raw", f.dtype(), f.random(c.raw_shape(), c.bound));
   const HeadNormWeights<ConstTensor> weights = random_head_weights(f, c.heads);
   const Values old = f.random({1, dim});
@@ -106,6 +107,8 @@ void run_head_norm_cases(Table& table) {
                                                   {full_size("Qwen3 8B"), 67, {32, 8, 128}}};
   table.run("head_norm", check_head_norm, cases);
   table.run("head_norm_backward", check_head_norm_backward, cases);
+  table.run("head_norm_backward", check_head_norm_backward,
+            {{"a strided output", 3, {2, 1, 16}, 2, true, 8}, {"an odd stride", 3, {2, 1, 16}, 2, false, 3}});
 }
 
 }  // namespace temper::check

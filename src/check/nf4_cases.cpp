@@ -75,6 +75,7 @@ struct DequantizeCase {
   bool nested = true;
   Nf4Placement placement = {};
   float planted = 0;  // if not 0, the first fp32 scale
+  int64_t gap = 0;
 };
 
 void check_nf4_dequantize(Fixture& f, const DequantizeCase& c) {
@@ -88,7 +89,7 @@ void check_nf4_dequantize(Fixture& f, const DequantizeCase& c) {
   const Nf4Values x{f.input("codes", DType::u8, codes),
                     c.nested ? f.input("scales", DType::u8, bytes) : f.input("scales", DType::f32, floats),
                     c.nested ? f.input("nested", DType::f32, floats) : ConstTensor(), c.placement};
-  const Tensor y = f.output("y", f.dtype(), c.shape);
+  const Tensor y = f.output("y", f.dtype(), c.shape, c.gap);
   f.ops().nf4_dequantize(y, x);
 
   const auto absmax = [&](int64_t b) {
@@ -141,6 +142,8 @@ void run_nf4_cases(Table& table) {
              {"a rank's rows start inside a nested scale", {6, 128}, true, {250}},
              {"a rank's columns, whose runs cross nested scales", {89, 192}, true, {3, 3, 7}},
              {"a NaN scale spoils its block, and no other", {1, 192}, false, {}, kNf4Nan},
+             {"a strided output, whose rows cross blocks of threads", {89, 192}, true, {3, 3, 7}, 0, 8},
+             {"an odd stride", {3, 64}, false, {}, 0, 3},
              {each_misaligned(), {3, 64}},
              {full_size("half the columns of a Llama 2 7B down projection"), {67, 5504}, true, {86, 86, 172}}});
 }

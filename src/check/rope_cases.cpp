@@ -10,6 +10,7 @@ struct RopeCase {
   Purpose why;
   int64_t rows;
   Heads heads;
+  int64_t gap = 0;  // of dqkv
 };
 
 // Positions in no order, and a table of unrelated angles, so that a wrong index into either shows.
@@ -60,7 +61,7 @@ void check_rope_backward(Fixture& f, const RopeCase& c) {
   const AttentionGradients d{f.in_out("dq", f.dtype(), f.random({c.rows, query_width})),
                              f.in_out("dk", f.dtype(), f.random({c.rows, key_width})),
                              f.in_out("dv", f.dtype(), f.random({c.rows, key_width}))};
-  const Tensor dqkv = f.output("dqkv", f.dtype(), {c.rows, c.heads.qkv_width()});
+  const Tensor dqkv = f.output("dqkv", f.dtype(), {c.rows, c.heads.qkv_width()}, c.gap);
   const ConstTensor positions = f.input("positions", rotation.positions());
   const Values dq = f.read(d.q);
   const Values dk = f.read(d.k);
@@ -92,6 +93,8 @@ void run_rope_cases(Table& table) {
       {full_size("more rows than a grid's second dimension"), 70001, {1, 1, 2}}};
   table.run("rope", check_rope, cases);
   table.run("rope_backward", check_rope_backward, cases);
+  table.run("rope_backward", check_rope_backward,
+            {{"a strided output", 3, {2, 1, 32}, 8}, {"an odd stride", 3, {2, 1, 32}, 3}});
 }
 
 }  // namespace temper::check

@@ -18,8 +18,8 @@ class Operands {
             t.cols(), t.stride(), name_of(dtype), shape.rows, shape.cols);
   }
 
-  void expect_like(std::string_view name, ConstTensor t, ConstTensor model) const {
-    expect(name, t, model.dtype(), model.shape());
+  void expect_like(std::string_view name, ConstTensor t, ConstTensor model, Layout layout = Layout::contiguous) const {
+    expect(name, t, model.dtype(), model.shape(), layout);
   }
 
   void expect_float(std::string_view name, ConstTensor t, Layout layout = Layout::contiguous) const {
@@ -31,11 +31,11 @@ class Operands {
     expect(name, t, dtype, t.elements() == count ? t.shape() : Shape{1, count});
   }
 
-  void expect_qkv(ConstTensor qkv, Heads heads) const {
+  void expect_qkv(ConstTensor qkv, Heads heads, Layout layout = Layout::contiguous) const {
     require(heads.key_value > 0 && heads.query % heads.key_value == 0 && heads.dim > 0 && heads.dim % 2 == 0,
             "{}: {} query and {} key heads of size {}", op_, heads.query, heads.key_value, heads.dim);
-    expect_float("qkv", qkv);
-    expect("qkv", qkv, qkv.dtype(), {qkv.rows(), heads.qkv_width()});
+    expect_float("qkv", qkv, layout);
+    expect("qkv", qkv, qkv.dtype(), {qkv.rows(), heads.qkv_width()}, layout);
   }
 
   void expect_gradients(const AttentionGradients& d, ConstTensor qkv, Heads heads) const {
@@ -44,16 +44,17 @@ class Operands {
     expect("dv", d.v, qkv.dtype(), {qkv.rows(), heads.key_width()});
   }
 
-  void expect_head_norm(ConstTensor qkv, ConstTensor raw, const HeadNormWeights<ConstTensor>& weights,
-                        Heads heads) const {
-    expect_qkv(qkv, heads);
+  void expect_head_norm(ConstTensor qkv, ConstTensor raw, const HeadNormWeights<ConstTensor>& weights, Heads heads,
+                        Layout layout = Layout::contiguous) const {
+    expect_qkv(qkv, heads, layout);
     expect("raw", raw, qkv.dtype(), {qkv.rows(), heads.query_width() + heads.key_width()});
     expect("the query's weight", weights.query, qkv.dtype(), {1, heads.dim});
     expect_like("the key's weight", weights.key, weights.query);
   }
 
-  void expect_rope(ConstTensor qkv, ConstTensor positions, ConstTensor angles, Heads heads) const {
-    expect_qkv(qkv, heads);
+  void expect_rope(ConstTensor qkv, ConstTensor positions, ConstTensor angles, Heads heads,
+                   Layout layout = Layout::contiguous) const {
+    expect_qkv(qkv, heads, layout);
     expect("positions", positions, DType::i32, {1, qkv.rows()});
     expect("angles", angles, DType::f32, {angles.rows(), heads.dim});
   }
@@ -72,9 +73,9 @@ class Operands {
             row_multiple);
   }
 
-  void expect_swiglu(ConstTensor y, ConstTensor gate_up) const {
-    expect_float("y", y);
-    expect("gate_up", gate_up, y.dtype(), {y.rows(), 2 * y.cols()});
+  void expect_swiglu(ConstTensor y, ConstTensor gate_up, Layout y_layout) const {
+    expect_float("y", y, y_layout);
+    expect("gate_up", gate_up, y.dtype(), {y.rows(), 2 * y.cols()}, Layout::strided);
   }
 
  private:
@@ -140,7 +141,7 @@ void Ops::add(Tensor y, ConstTensor x) {
 
 void Ops::add_bias(Tensor y, ConstTensor bias) {
   const Operands check("add_bias");
-  check.expect_float("y", y);
+  check.expect_float("y", y, Layout::strided);
   check.expect("bias", bias, y.dtype(), {1, y.cols()});
   run("add_bias", {y, bias}, {per_element(y, 1), moved(y, 2) + moved(bias)}, [&](Kernels& k) { k.add_bias(y, bias); });
 }
@@ -189,7 +190,7 @@ void Ops::scatter_add_rows(Tensor table, ConstTensor x, ConstTensor ids, ConstTe
 void Ops::rmsnorm(Tensor y, Tensor rstd, Tensor x, ConstTensor skip, ConstTensor weight, float eps) {
   const Operands check("rmsnorm");
   check.expect_float("x", x);
-  check.expect_like("y", y, x);
+  check.expect_like("y", y, x, Layout::strided);
   if (skip) check.expect_like("skip", skip, x);
   check.expect("rstd", rstd, DType::f32, {1, x.rows()});
   check.expect("weight", weight, x.dtype(), {1, x.cols()});
@@ -201,7 +202,7 @@ void Ops::rmsnorm_backward(Tensor dx, Tensor dweight, ConstTensor dy, ConstTenso
                            ConstTensor weight) {
   const Operands check("rmsnorm_backward");
   check.expect_float("x", x);
-  check.expect_like("dx", dx, x);
+  check.expect_like("dx", dx, x, Layout::strided);
   check.expect_like("dy", dy, x);
   check.expect("rstd", rstd, DType::f32, {1, x.rows()});
   check.expect("weight", weight, x.dtype(), {1, x.cols()});
@@ -220,7 +221,7 @@ void Ops::head_norm(Tensor qkv, Tensor raw, const HeadNormWeights<ConstTensor>& 
 void Ops::head_norm_backward(Tensor dqkv, const HeadNormWeights<Tensor>& dweights, ConstTensor raw,
                              const HeadNormWeights<ConstTensor>& weights, Heads heads, float eps) {
   const Operands check("head_norm_backward");
-  check.expect_head_norm(dqkv, raw, weights, heads);
+  check.expect_head_norm(dqkv, raw, weights, heads, Layout::strided);
   if (dweights.query || dweights.key) {
     check.expect("the query's dweight", dweights.query, DType::f32, {1, heads.dim});
     check.expect_like("the key's dweight", dweights.key, dweights.query);
@@ -241,7 +242,7 @@ void Ops::rope(Tensor qkv, ConstTensor positions, ConstTensor angles, Heads head
 void Ops::rope_backward(Tensor dqkv, const AttentionGradients& d, ConstTensor positions, ConstTensor angles,
                         Heads heads) {
   const Operands check("rope_backward");
-  check.expect_rope(dqkv, positions, angles, heads);
+  check.expect_rope(dqkv, positions, angles, heads, Layout::strided);
   check.expect_gradients(d, dqkv, heads);
   run("rope_backward", {dqkv, d.q, d.k, d.v, positions}, {per_element(d.q, 3) + per_element(d.k, 3)},
       [&](Kernels& k) { k.rope_backward(dqkv, d, positions, angles, heads); });
@@ -282,14 +283,14 @@ void Ops::cached_attention(Tensor out, ConstTensor qkv, ConstTensor cache, Heads
 }
 
 void Ops::swiglu(Tensor y, ConstTensor gate_up) {
-  Operands("swiglu").expect_swiglu(y, gate_up);
+  Operands("swiglu").expect_swiglu(y, gate_up, Layout::strided);
   run("swiglu", {y, gate_up}, {per_element(y, 5)}, [&](Kernels& k) { k.swiglu(y, gate_up); });
 }
 
 void Ops::swiglu_backward(Tensor dgate_up, ConstTensor dy, ConstTensor gate_up) {
   const Operands check("swiglu_backward");
-  check.expect_swiglu(dy, gate_up);
-  check.expect_like("dgate_up", dgate_up, gate_up);
+  check.expect_swiglu(dy, gate_up, Layout::contiguous);
+  check.expect_like("dgate_up", dgate_up, gate_up, Layout::strided);
   run("swiglu_backward", {dgate_up, dy, gate_up}, {per_element(dy, 11)},
       [&](Kernels& k) { k.swiglu_backward(dgate_up, dy, gate_up); });
 }
@@ -297,7 +298,7 @@ void Ops::swiglu_backward(Tensor dgate_up, ConstTensor dy, ConstTensor gate_up) 
 void Ops::dropout(Tensor y, ConstTensor x, ConstTensor examples, ConstTensor positions, const DropoutMask& mask,
                   bool accumulate) {
   const Operands check("dropout");
-  check.expect_float("x", x);
+  check.expect_float("x", x, Layout::strided);
   check.expect_like("y", y, x);
   check.expect("examples", examples, DType::i32, {1, x.rows()});
   check.expect_like("positions", positions, examples);
@@ -369,7 +370,7 @@ void Ops::nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax) {
 void Ops::nf4_dequantize(Tensor y, const Nf4Values& x) {
   const Operands check("nf4_dequantize");
   const int64_t blocks = ceil_div(y.elements(), kNf4Block);
-  check.expect_float("y", y);
+  check.expect_float("y", y, y.cols() % kNf4Block == 0 ? Layout::strided : Layout::contiguous);
   check.expect_count("codes", x.codes, DType::u8, ceil_div(y.elements(), 2));
   check.expect_count("scales", x.scales, x.nested ? DType::u8 : DType::f32, blocks);
   if (x.nested) {

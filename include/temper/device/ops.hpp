@@ -34,7 +34,7 @@ class Ops {
   // y += x.  Each is fp32 or bf16.
   void add(Tensor y, ConstTensor x);
 
-  // y[n] += bias.  y [N, C], bias [C].
+  // y[n] += bias.  y [N, C], may be strided;  bias [C].
   void add_bias(Tensor y, ConstTensor bias);
 
   // total += Σ over N of x, in a fixed order.  total [C] fp32;  x [N, C]
@@ -55,11 +55,11 @@ class Ops {
 
   // x += skip, if given;  rstd = 1 / sqrt(mean(x² over C) + eps);  y = x · rstd · weight.
   // The norm reads x as rounded and stored, so repeating the op without `skip` gives the same bits.
-  //   y, x, skip [N, C];  rstd [N] fp32;  weight [C]
+  //   y, x, skip [N, C];  rstd [N] fp32;  weight [C].  y may be strided.
   void rmsnorm(Tensor y, Tensor rstd, Tensor x, ConstTensor skip, ConstTensor weight, float eps);
 
   // With g = dy · weight and u = x · rstd:  dx += rstd · (g - u · mean(g · u));  dweight += Σ over N of dy · u.
-  //   dweight [C] fp32; leave it out for a frozen norm.
+  //   dweight [C] fp32; leave it out for a frozen norm.  dx may be strided.
   void rmsnorm_backward(Tensor dx, Tensor dweight, ConstTensor dy, ConstTensor x, ConstTensor rstd, ConstTensor weight);
 
   // raw = the query and key columns of qkv; then, in place, each of those heads gets an RMSNorm of its own.
@@ -67,6 +67,7 @@ class Ops {
   void head_norm(Tensor qkv, Tensor raw, const HeadNormWeights<ConstTensor>& weights, Heads heads, float eps);
 
   // In place, the query and key columns of dqkv become the gradient of raw. Adds to dweights (fp32), if given.
+  // dqkv may be strided.
   void head_norm_backward(Tensor dqkv, const HeadNormWeights<Tensor>& dweights, ConstTensor raw,
                           const HeadNormWeights<ConstTensor>& weights, Heads heads, float eps);
 
@@ -75,7 +76,7 @@ class Ops {
   //   qkv [N, qkv_width];  positions [N] int32;  angles [P, D] fp32
   void rope(Tensor qkv, ConstTensor positions, ConstTensor angles, Heads heads);
 
-  // dqkv = [d.q rotated back, d.k rotated back, d.v].
+  // dqkv = [d.q rotated back, d.k rotated back, d.v].  dqkv may be strided.
   void rope_backward(Tensor dqkv, const AttentionGradients& d, ConstTensor positions, ConstTensor angles, Heads heads);
 
   // For each head, with s = q · kᵀ / sqrt(D) over the keys of the same example up to the query's own, or the last
@@ -92,14 +93,14 @@ class Ops {
   //   out [N, query_width];  qkv [N, qkv_width];  cache [T, 2 · key_width]: each token's keys, then its values
   void cached_attention(Tensor out, ConstTensor qkv, ConstTensor cache, Heads heads);
 
-  // y[n, f] = silu(gate_up[n, f]) · gate_up[n, F + f].  y [N, F], gate_up [N, 2F].
+  // y[n, f] = silu(gate_up[n, f]) · gate_up[n, F + f].  y [N, F], gate_up [N, 2F]. Either may be strided.
   void swiglu(Tensor y, ConstTensor gate_up);
 
-  // Overwrites dgate_up, which may be the very memory of gate_up.
+  // Overwrites dgate_up, which may be the very memory of gate_up. Those two may be strided.
   void swiglu_backward(Tensor dgate_up, ConstTensor dy, ConstTensor gate_up);
 
   // y = x · mask.scale() where the mask keeps and 0 elsewhere, plus the old y with `accumulate`. Its own backward.
-  //   y, x [N, C];  examples, positions [N] int32
+  //   y, x [N, C];  examples, positions [N] int32.  x may be strided.
   void dropout(Tensor y, ConstTensor x, ConstTensor examples, ConstTensor positions, const DropoutMask& mask,
                bool accumulate = false);
 
@@ -128,6 +129,7 @@ class Ops {
   void nf4_nest_scales(Tensor scales, Tensor nested, ConstTensor absmax);
 
   // y = code · absmax in fp32, rounded once. The same bits on every back end.
+  // y may be strided if its rows are whole blocks.
   void nf4_dequantize(Tensor y, const Nf4Values& x);
 
  private:
