@@ -1,5 +1,6 @@
 // No CUDA header here: a build without nvcc plans GPU runs too.
 #include "kernels/cuda/attention_sizes.hpp"
+#include "temper/core/text.hpp"
 #include "temper/cuda/backend.hpp"
 
 namespace temper {
@@ -12,6 +13,7 @@ DeviceTraits cuda_traits() {
           .workspace_bytes = 32 * kMiB,  // what cuBLASLt's manual asks for on Hopper
           .logits_bytes = 256 * kMiB,
           .reserve_bytes = kReserveBytes,
+          .folds_adapters = environment_flag("TEMPER_FOLD_ADAPTERS", /*if_unset=*/true),
           .attention_workspace_bytes = cuda::attention_workspace_bytes};
 }
 

@@ -94,8 +94,8 @@ std::optional<std::string> environment(const char* name) {
   return value;
 }
 
-bool environment_flag(const char* name) {
-  const std::string value = lowercase(environment(name).value_or(""));
+bool environment_flag(const char* name, bool if_unset) {
+  const std::string value = lowercase(environment(name).value_or(if_unset ? "1" : ""));
   return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 

@@ -164,7 +164,7 @@ void Ops::matmul(Tensor c, ConstTensor a, ConstTensor b, const MatmulOptions& op
   check.expect("a", a, a.dtype(), options.transpose_a ? Shape{depth, m} : Shape{m, depth}, Layout::strided);
   check.expect("b", b, a.dtype(), options.transpose_b ? Shape{n, depth} : Shape{depth, n}, Layout::strided);
   check.expect("c", c, c.dtype() == DType::f32 ? DType::f32 : a.dtype(), {m, n}, Layout::strided);
-  const Cost cost{per_element(c, 2 * static_cast<double>(depth)),
+  const Cost cost{2 * static_cast<double>(m) * static_cast<double>(b.elements() - options.zeros),
                   moved(a) + moved(b) + moved(c, options.accumulate ? 2 : 1)};
   run("matmul", {c, a, b}, cost, [&](Kernels& k) { k.matmul(c, a, b, options, workspace_); });
 }

@@ -15,11 +15,13 @@ Region coarsened(const Region& matrix, int64_t values) {
 
 }  // namespace
 
-BaseWeight::BaseWeight(ParameterStore& store, const ModelSpec& spec, std::string name, std::vector<ParameterPart> parts)
-    : dtype_(spec.dtype) {
+BaseWeight::BaseWeight(ParameterStore& store, const ModelSpec& spec, std::string name, std::vector<ParameterPart> parts,
+                       Shape margin)
+    : dtype_(spec.dtype), margin_(margin) {
   ParameterSpec stacked{std::move(name), ParameterKind::matrix, spec.dtype, spec.trains_base(), std::move(parts)};
   shape_ = stacked.shape();
   if (!spec.nf4) {
+    stacked.margin = margin;
     stacked_ = &store.declare(std::move(stacked));
     return;
   }
@@ -51,12 +53,15 @@ BaseWeight::Rows BaseWeight::declare_nf4(ParameterStore& store, const ParameterP
       .placement = {blocks.rows.first * blocks.cols.whole + blocks.cols.first, blocks.cols.count, blocks.cols.whole}};
 }
 
-BaseWeight::Dense BaseWeight::dense(Ops& ops) const {
-  if (stacked_ != nullptr) return {{}, stacked_->value};
-  Buffer storage = temporary(ops, "dequantized weight", dtype_, shape_);
+BaseWeight::Dense BaseWeight::dense(Ops& ops, Shape extra) const {
+  require(extra.rows <= margin_.rows && extra.cols <= margin_.cols, "a weight's margin lacks {} rows or {} columns",
+          extra.rows, extra.cols);
+  const Shape wanted{shape_.rows + extra.rows, shape_.cols + extra.cols};
+  if (stacked_ != nullptr) return {{}, {stacked_->value.data(), dtype_, wanted, stacked_->value.stride()}};
+  Buffer storage = temporary(ops, "dequantized weight", dtype_, wanted, extra.cols > 0 ? margin_.cols - extra.cols : 0);
   int64_t first = 0;
   for (const Rows& rows : rows_) {
-    const Tensor to = storage.slice_rows(first, rows.count);
+    const Tensor to = storage.slice_rows(first, rows.count).slice_cols(0, shape_.cols);
     if (rows.scales == nullptr) {
       ops.convert(to, rows.values->value);
     } else {
@@ -65,7 +70,7 @@ BaseWeight::Dense BaseWeight::dense(Ops& ops) const {
     }
     first += rows.count;
   }
-  const ConstTensor matrix = storage;
+  const Tensor matrix = storage;
   return {std::move(storage), matrix};
 }
 

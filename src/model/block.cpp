@@ -48,27 +48,27 @@ Buffer Block::allocate_input(Ops& ops, int64_t rows, int layer) const {
 std::vector<Buffer> Block::allocate(Ops& ops, Activations& a, Recompute mode, int layer) const {
   std::vector<Buffer> buffers;
   const int64_t rows = a.x.rows();
-  const auto want = [&](Tensor& t, std::string_view name, DType dtype, Shape shape) {
-    if (!t && shape.elements() > 0) t = buffers.emplace_back(activation(ops, {name, layer}, dtype, shape));
+  const auto want = [&](Tensor& t, std::string_view name, DType dtype, Shape shape, int64_t margin = 0) {
+    if (!t && shape.elements() > 0) t = buffers.emplace_back(activation(ops, {name, layer}, dtype, shape, margin));
   };
   if (mode == Recompute::full) return buffers;
   want(a.qkv, "qkv", dtype_, {rows, heads_.qkv_width()});
   want(a.raw_qk, "q and k before their norms", dtype_,
        {rows, q_norm_ != nullptr ? heads_.query_width() + heads_.key_width() : 0});
   want(a.lse, "attention log-sum-exp", DType::f32, {rows, heads_.query});
-  want(a.att.x, "attention output", dtype_, {rows, heads_.query_width()});
+  want(a.att.x, "attention output", dtype_, {rows, heads_.query_width()}, proj_.x_margin());
   want(a.h, "h", dtype_, a.x.shape());
-  want(a.gate_up, "gate_up", dtype_, {rows, 2 * intermediate_});
+  want(a.gate_up, "gate_up", dtype_, {rows, 2 * intermediate_}, gate_up_.dy_margin());  // it becomes its own gradient
   want(a.n1.u, "qkv_proj lora u", dtype_, {rows, qkv_.u_width()});
   want(a.att.u, "o_proj lora u", dtype_, {rows, proj_.u_width()});
   want(a.n2.u, "gate_up_proj lora u", dtype_, {rows, gate_up_.u_width()});
   want(a.act.u, "down_proj lora u", dtype_, {rows, down_.u_width()});
   if (mode == Recompute::selective) return buffers;
   want(a.rstd1, "norm1 rstd", DType::f32, {1, rows});
-  want(a.n1.x, "norm1 output", dtype_, a.x.shape());
+  want(a.n1.x, "norm1 output", dtype_, a.x.shape(), qkv_.x_margin());
   want(a.rstd2, "norm2 rstd", DType::f32, {1, rows});
-  want(a.n2.x, "norm2 output", dtype_, a.x.shape());
-  want(a.act.x, "swiglu output", dtype_, {rows, intermediate_});
+  want(a.n2.x, "norm2 output", dtype_, a.x.shape(), gate_up_.x_margin());
+  want(a.act.x, "swiglu output", dtype_, {rows, intermediate_}, down_.x_margin());
   return buffers;
 }
 
@@ -135,7 +135,7 @@ void Block::attention_backward(Ops& ops, const Pass& pass, ConstTensor angles, T
   const Buffer dk = temporary(ops, "dk", dres.dtype(), {pass.rows(), heads_.key_width()});
   const Buffer dv = temporary(ops, "dv", dres.dtype(), dk.shape());
   ops.attention_backward({dq, dk, dv}, datt, a.qkv, a.att.x, a.lse, pass.sequences, heads_);
-  const Buffer dqkv = temporary(ops, "dqkv", dres.dtype(), a.qkv.shape());
+  const Buffer dqkv = temporary(ops, "dqkv", dres.dtype(), a.qkv.shape(), qkv_.dy_margin());
   ops.rope_backward(dqkv, {dq, dk, dv}, pass.positions, angles, heads_);
   if (q_norm_ != nullptr) {
     ops.head_norm_backward(dqkv, {q_norm_->gradient, k_norm_->gradient}, a.raw_qk, {q_norm_->value, k_norm_->value},

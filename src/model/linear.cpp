@@ -5,6 +5,11 @@
 namespace temper {
 namespace {
 
+constexpr int64_t kDepthMultiple = 8;  // elements, so 16 bytes of bf16: tensor cores need that of the inner dimension
+constexpr int64_t kStrideBytes = 128;  // a GPU's cache line, so that no row starts inside one
+// Off B's block diagonal are zeros. At an H100's rates, some 500 take as long as writing and reading an element of y.
+constexpr int64_t kMostStackedRanks = 384;
+
 // Each projection's tensor of that name, with these columns.
 std::vector<ParameterPart> parts_of(const std::string& scope, const Linear::Layout& layout, std::string_view tensor,
                                     Cut cols) {
@@ -15,7 +20,53 @@ std::vector<ParameterPart> parts_of(const std::string& scope, const Linear::Layo
   return parts;
 }
 
+int64_t output_width(const Linear::Layout& layout) {
+  int64_t width = 0;
+  for (const Linear::Projection& projection : layout.projections) width += projection.width.count;
+  return width;
+}
+
+bool is_targeted(const Linear::Projection& projection, const AdapterConfig& lora) {
+  return std::ranges::count(lora.targets, projection.name) > 0;
+}
+
+int64_t summed_ranks(const Linear::Layout& layout, const AdapterConfig& lora) {
+  const auto targeted = [&](const Linear::Projection& projection) { return is_targeted(projection, lora); };
+  return std::ranges::count_if(layout.projections, targeted) * lora.rank;
+}
+
+// A run that trains nothing often multiplies a token at a time, where the copies would cost more than they save.
+bool may_fold(const ParameterStore& store, const ModelSpec& spec) {
+  return store.traits().folds_adapters && spec.lora && !spec.frozen;
+}
+
+// NF4 is dequantized beside a margin only if no block crosses a row's end.
+bool folds_forward(const ParameterStore& store, const ModelSpec& spec, const Linear::Layout& layout) {
+  return may_fold(store, spec) && (!spec.nf4 || layout.in.count % kNf4Block == 0) &&
+         (layout.projections.size() == 1 || summed_ranks(layout, spec.lora.value()) <= kMostStackedRanks);
+}
+
+// With dropout, a mask stands between du · A and dx.
+bool folds_backward(const ParameterStore& store, const ModelSpec& spec) {
+  return may_fold(store, spec) && spec.lora.value().dropout == 0;
+}
+
+// [x | u | zeros], `depth` columns wider than x, made in x's margin.
+ConstTensor side_by_side(Ops& ops, Tensor x, ConstTensor u, int64_t depth) {
+  const Tensor both = with_margin(x).slice_cols(0, x.cols() + depth);
+  ops.convert(both.slice_cols(x.cols(), u.cols()), u);
+  if (depth > u.cols()) ops.fill(both.slice_cols(x.cols() + u.cols(), depth - u.cols()), 0);
+  return both;
+}
+
 }  // namespace
+
+Linear::Fold Linear::fold_onto(int64_t width, const ModelSpec& spec, const Layout& layout) {
+  const int64_t ranks = summed_ranks(layout, spec.lora.value());
+  if (ranks == 0) return {};
+  return {round_up(width + ranks, kDepthMultiple) - width,
+          round_up(width + ranks, kStrideBytes / size_of(spec.dtype)) - width};
+}
 
 Linear::Linear(ParameterStore& store, const ModelSpec& spec, std::string_view name, const std::string& scope,
                const Layout& layout)
@@ -23,7 +74,10 @@ Linear::Linear(ParameterStore& store, const ModelSpec& spec, std::string_view na
       tensor_group_(store.mesh().tensor),
       in_(layout.in),
       input_needs_gradient_(store.trainable_elements() > 0),
-      weight_(store, spec, fmt::format("{}.{}.weight", scope, name), parts_of(scope, layout, "weight", in_)) {
+      x_fold_(folds_forward(store, spec, layout) ? fold_onto(in_.count, spec, layout) : Fold()),
+      dy_fold_(folds_backward(store, spec) ? fold_onto(output_width(layout), spec, layout) : Fold()),
+      weight_(store, spec, fmt::format("{}.{}.weight", scope, name), parts_of(scope, layout, "weight", in_),
+              {dy_fold_.depth, x_fold_.margin}) {
   if (layout.bias) {
     bias_ = &store.declare({fmt::format("{}.{}.bias", scope, name), ParameterKind::bias, spec.dtype, spec.trains_base(),
                             parts_of(scope, layout, "bias", Cut::all(1)), /*gradient_repeats=*/!in_.is_whole()});
@@ -45,7 +99,7 @@ void Linear::declare_adapters(ParameterStore& store, const ModelSpec& spec, cons
   std::vector<ParameterPart> a;
   for (size_t i = 0; i < outputs_.size(); ++i) {
     const Projection& projection = layout.projections[i];
-    if (std::ranges::count(lora.targets, projection.name) == 0) continue;
+    if (!is_targeted(projection, lora)) continue;
     const std::string module = fmt::format("{}.{}", scope, projection.name);
     Output& output = outputs_[i];
     output.first_u = std::ssize(a) * rank_;
@@ -63,49 +117,87 @@ void Linear::forward(Ops& ops, const Pass& pass, Tensor y, const Input& input) c
   const Range range(name_);
   if (a_ != nullptr) project_down(ops, pass, input);
   if (!y) return;
-  // The adapters' small terms go first and the large product is added to them in fp32.
-  // Added last, to an output already rounded to bf16, the smallest would be rounded away.
-  if (a_ != nullptr) {
-    for (const Output& output : outputs_) {
-      const Tensor columns = y.slice_cols(output.first_column, output.width);
-      if (output.b == nullptr) {
-        ops.fill(columns, 0);
-      } else {
-        const ConstTensor u = input.u.slice_cols(output.first_u, rank_);
-        ops.matmul(columns, u, output.b->value, {.transpose_b = true, .scale = scale_});
-      }
-    }
+  if (x_fold_.depth > 0) {
+    multiply_folded(ops, y, input);
+  } else {
+    // The adapters' small terms go first and the large product is added to them in fp32.
+    // Added last, to an output already rounded to bf16, the smallest would be rounded away.
+    if (a_ != nullptr) project_up(ops, y, input.u);
+    ops.matmul(y, input.x, weight_.dense(ops).matrix, {.transpose_b = true, .accumulate = a_ != nullptr});
   }
-  ops.matmul(y, input.x, weight_.dense(ops).matrix, {.transpose_b = true, .accumulate = a_ != nullptr});
   if (!in_.is_whole()) tensor_group_.all_reduce(y, Stream::compute);
   if (bias_ != nullptr) ops.add_bias(y, bias_->value);
 }
 
-Buffer Linear::backward(Ops& ops, const Pass& pass, ConstTensor dy, const Input& input) const {
+Buffer Linear::backward(Ops& ops, const Pass& pass, Tensor dy, const Input& input) const {
   const Range range(name_);
   Buffer dx = input_needs_gradient_ ? temporary(ops, "linear input gradient", dy.dtype(), input.x.shape()) : Buffer();
+  const bool folds = dy_fold_.depth > 0;
   if (a_ != nullptr) {
     const Buffer du = temporary(ops, "lora u gradient", dy.dtype(), input.u.shape());
-    for (const Output& output : outputs_) {
-      if (output.b == nullptr) continue;
-      const ConstTensor columns = dy.slice_cols(output.first_column, output.width);
-      const ConstTensor u = input.u.slice_cols(output.first_u, rank_);
-      ops.matmul(output.b->gradient, columns, u, {.transpose_a = true, .accumulate = true, .scale = scale_});
-      ops.matmul(du.slice_cols(output.first_u, rank_), columns, output.b->value, {.scale = scale_});
-    }
-    project_down_backward(ops, pass, dx, du, input.x);
+    project_up_backward(ops, du, dy, input.u);
+    project_down_backward(ops, pass, folds ? Tensor() : Tensor(dx), du, input.x);
+    if (dx && folds) multiply_folded_backward(ops, dx, dy, du);
   }
-  if (dx) ops.matmul(dx, dy, weight_.dense(ops).matrix, {.accumulate = a_ != nullptr});
+  if (dx && !folds) ops.matmul(dx, dy, weight_.dense(ops).matrix, {.accumulate = a_ != nullptr});
   if (dx && in_.is_whole()) tensor_group_.all_reduce(dx, Stream::compute);
   if (weight_.gradient()) ops.matmul(weight_.gradient(), dy, input.x, {.transpose_a = true, .accumulate = true});
   if (bias_ != nullptr && bias_->gradient) ops.add_column_sums(bias_->gradient, dy);
   return dx;
 }
 
-// u = dropout(x) · Aᵀ. One product serves every adapter, unless dropout gives each its own input, as in PEFT.
+// y = [x | u] · [W | B]ᵀ
+void Linear::multiply_folded(Ops& ops, Tensor y, const Input& input) const {
+  const BaseWeight::Dense w_b = weight_.dense(ops, {0, x_fold_.depth});
+  const Tensor b = w_b.matrix.slice_cols(in_.count, x_fold_.depth);
+  int64_t zeros = b.elements();
+  for (const Output& output : outputs_) zeros -= output.b != nullptr ? output.width * rank_ : 0;
+  if (zeros > 0) ops.fill(b, 0);
+  for (const Output& output : outputs_) {
+    if (output.b == nullptr) continue;
+    ops.convert(b.slice_rows(output.first_column, output.width).slice_cols(output.first_u, rank_), output.b->value);
+  }
+  ops.matmul(y, side_by_side(ops, input.x, input.u, x_fold_.depth), w_b.matrix, {.transpose_b = true, .zeros = zeros});
+}
+
+// dx = [dy | du] · [W ; A]
+void Linear::multiply_folded_backward(Ops& ops, Tensor dx, Tensor dy, ConstTensor du) const {
+  const BaseWeight::Dense w_a = weight_.dense(ops, {dy_fold_.depth, 0});
+  const Tensor zeros = w_a.matrix.slice_rows(dy.cols() + du.cols(), dy_fold_.depth - du.cols());
+  ops.convert(w_a.matrix.slice_rows(dy.cols(), du.cols()), a_->value);
+  if (zeros.rows() > 0) ops.fill(zeros, 0);
+  ops.matmul(dx, side_by_side(ops, dy, du, dy_fold_.depth), w_a.matrix, {.zeros = zeros.elements()});
+}
+
+// Overwrites y with the adapters' terms, u · Bᵀ.
+void Linear::project_up(Ops& ops, Tensor y, ConstTensor u) const {
+  for (const Output& output : outputs_) {
+    const Tensor columns = y.slice_cols(output.first_column, output.width);
+    if (output.b == nullptr) {
+      ops.fill(columns, 0);
+    } else {
+      ops.matmul(columns, u.slice_cols(output.first_u, rank_), output.b->value, {.transpose_b = true});
+    }
+  }
+}
+
+// Adds to B's gradient. du = scale · dy · B, which is the gradient of u before its scale.
+void Linear::project_up_backward(Ops& ops, Tensor du, ConstTensor dy, ConstTensor u) const {
+  for (const Output& output : outputs_) {
+    if (output.b == nullptr) continue;
+    const ConstTensor columns = dy.slice_cols(output.first_column, output.width);
+    ops.matmul(output.b->gradient, columns, u.slice_cols(output.first_u, rank_),
+               {.transpose_a = true, .accumulate = true});
+    ops.matmul(du.slice_cols(output.first_u, rank_), columns, output.b->value, {.scale = scale_});
+  }
+}
+
+// u = scale · dropout(x) · Aᵀ. One product serves every adapter, unless dropout gives each its own input, as in PEFT.
+// The scale goes here, before u is rounded, since on a copy of B it would be one more rounding.
 void Linear::project_down(Ops& ops, const Pass& pass, const Input& input) const {
+  const MatmulOptions options{.transpose_b = true, .scale = scale_};
   if (!drops(pass)) {
-    ops.matmul(input.u, input.x, a_->value, {.transpose_b = true});
+    ops.matmul(input.u, input.x, a_->value, options);
     return;
   }
   const Buffer dropped = temporary(ops, "lora dropout", input.x.dtype(), input.x.shape());
@@ -113,7 +205,7 @@ void Linear::project_down(Ops& ops, const Pass& pass, const Input& input) const 
     if (output.b == nullptr) continue;
     ops.dropout(dropped, input.x, pass.examples, pass.positions, mask(pass, output));
     ops.matmul(input.u.slice_cols(output.first_u, rank_), dropped, a_->value.slice_rows(output.first_u, rank_),
-               {.transpose_b = true});
+               options);
   }
 }
 

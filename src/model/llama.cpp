@@ -58,7 +58,7 @@ std::vector<Visit> Llama::tour() const {
 
 void Llama::accumulate_gradients(const Pass& pass, Tensor loss_sum, float gradient_scale, bool last_of_step) {
   const Shape shape{pass.rows(), spec_.llama.hidden};
-  const Buffer dres = activation(ops_, {"residual gradient"}, spec_.dtype, shape);
+  const Buffer dres = activation(ops_, {"residual gradient"}, spec_.dtype, shape, blocks_.front().dres_margin());
   // The next block needs a block's h, even one that keeps nothing.
   const Buffer carry = policy_.full_layers > 0 ? activation(ops_, {"h"}, spec_.dtype, shape) : Buffer();
   store_.begin_pass(last_of_step);

@@ -111,7 +111,7 @@ class OffloadedActivations final : public SavedActivations {
     Block::Activations views{.x = x};
     int64_t bytes = round_up(x.bytes(), Arena::kAlignment);
     for (const Buffer& kept : block_.allocate(ops_, views, mode_, -1))
-      bytes += round_up(kept.bytes(), Arena::kAlignment);
+      bytes += round_up(with_margin(kept).bytes(), Arena::kAlignment);
     return bytes;
   }
 
@@ -136,7 +136,7 @@ class OffloadedActivations final : public SavedActivations {
       offset += round_up(tensor.bytes(), Arena::kAlignment);
     };
     move_next(input_of(layer));
-    for (const Buffer& kept : slots_[layer % kSlots].buffers) move_next(kept);
+    for (const Buffer& kept : slots_[layer % kSlots].buffers) move_next(with_margin(kept));
     copied_[layer % kSlots]->record(Stream::copy);
   }
 

@@ -5,7 +5,8 @@ namespace {
 
 Tensor view_in(Tensor flat, const Parameter& parameter, DType dtype) {
   if (!flat) return {};
-  return {flat.data() + parameter.offset * size_of(flat.dtype()), dtype, parameter.spec.shape()};
+  return {flat.data() + parameter.offset * size_of(flat.dtype()), dtype, parameter.spec.shape(),
+          parameter.spec.room().cols};
 }
 
 }  // namespace
@@ -14,6 +15,11 @@ Shape ParameterSpec::shape() const {
   Shape stacked{0, parts.front().region.cols.count};
   for (const ParameterPart& part : parts) stacked.rows += part.region.rows.count;
   return is_vector(kind) || is_nf4(kind) ? Shape{1, stacked.elements()} : stacked;
+}
+
+Shape ParameterSpec::room() const {
+  const Shape own = shape();
+  return {own.rows + margin.rows, own.cols + margin.cols};
 }
 
 int64_t ParameterSpec::whole_elements() const {

@@ -18,6 +18,31 @@ std::string group_kind(const ParameterSpec& spec) {
   return std::string(spec.is_split() ? "split " : "") + kind;
 }
 
+// Adds what `shard` ([n]) has of a part whose first row lies at its element `start`, which may be outside it.
+void add_holdings(std::vector<Holding>& holdings, const ParameterSpec& spec, const ParameterPart& part, Tensor shard,
+                  int64_t start) {
+  const int64_t cols = part.region.cols.count;
+  const int64_t stride = cols + spec.margin.cols;
+  const auto elements_before = [&](int64_t at) {
+    const int64_t offset = std::max<int64_t>(at - start, 0);
+    return offset / stride * cols + std::min(offset % stride, cols);
+  };
+  const auto add = [&](const Share& share, Shape shape, int64_t row_stride) {
+    const int64_t offset = share.count > 0 ? start + share.first / cols * stride + share.first % cols : 0;
+    holdings.push_back(
+        {&spec, &part, share, {shard.data() + offset * size_of(shard.dtype()), shard.dtype(), shape, row_stride}});
+  };
+  const Share own =
+      Share{part.region, 0, part.region.elements()}.clipped(elements_before(0), elements_before(shard.cols()));
+  if (stride == cols || own.count == 0) return add(own, {1, own.count}, own.count);
+
+  const int64_t end = own.first + own.count;
+  const Share rows = own.clipped(round_up(own.first, cols), end / cols * cols);
+  for (const Share& piece : {own.clipped(own.first, rows.first), rows, own.clipped(rows.first + rows.count, end)}) {
+    if (piece.count > 0) add(piece, {ceil_div(piece.count, cols), std::min(piece.count, cols)}, stride);
+  }
+}
+
 }  // namespace
 
 ParameterStore::ParameterStore(Ops& ops, const Mesh& mesh, DType dtype, const StoreOptions& options)
@@ -61,7 +86,7 @@ void ParameterStore::allocate_group(Unit& unit, std::string name, std::vector<Pa
   const DType dtype = spec.trainable ? dtype_ : DType::u8;
   for (Parameter* member : group.members) {
     member->offset = round_up(group.length, kFlatMultiple);
-    group.length = member->offset + member->spec.shape().elements() * size_of(member->spec.dtype) / size_of(dtype);
+    group.length = member->offset + member->spec.room().elements() * size_of(member->spec.dtype) / size_of(dtype);
   }
   const int shards = mesh_.shards.size();
   if (shards > 1) group.length = round_up(group.length, shards * kFlatMultiple);
@@ -144,11 +169,8 @@ std::vector<Holding> ParameterStore::holdings() const {
     const auto elements = [&](int64_t flat) { return flat * size_of(shard.dtype()) / size_of(dtype); };
     int64_t start = elements(member.offset - mesh_.shards.rank() * shard.cols());
     for (const ParameterPart& part : member.spec.parts) {
-      const Share share = Share{part.region, 0, part.region.elements()}.clipped(-start, elements(shard.cols()) - start);
-      const int64_t offset = share.count > 0 ? start + share.first : 0;
-      holdings.push_back(
-          {&member.spec, &part, share, {shard.data() + offset * size_of(dtype), dtype, {1, share.count}}});
-      start += part.region.elements();
+      add_holdings(holdings, member.spec, part, {shard.data(), dtype, {1, elements(shard.cols())}}, start);
+      start += part.region.elements() + part.region.rows.count * member.spec.margin.cols;
     }
   };
   for (const Unit& unit : units_) {

@@ -21,13 +21,18 @@ bool finite_on_device(Runtime& runtime, ConstTensor t) {
   if (t.dtype() != DType::f32 && t.dtype() != DType::bf16) return true;
   constexpr int64_t kPiece = 4 * kMiB;
   const ConstTensor rows = t.contiguous() ? t.flat() : t;
+  const int64_t rows_at_once = ceil_div(kPiece, std::max<int64_t>(rows.stride(), 1));
   std::vector<std::byte> host;
-  for (int64_t row = 0; row < rows.rows(); ++row) {
+  for (int64_t row = 0; row < rows.rows(); row += rows_at_once) {
     for (int64_t col = 0; col < rows.cols(); col += kPiece) {
-      const ConstTensor piece = rows.slice_rows(row, 1).slice_cols(col, std::min(kPiece, rows.cols() - col));
-      host.resize(piece.bytes());
-      runtime.download(host.data(), piece.data(), piece.bytes());
-      if (first_non_finite({host.data(), piece.dtype(), piece.shape()})) return false;
+      const ConstTensor piece = rows.slice_rows(row, std::min(rows_at_once, rows.rows() - row))
+                                    .slice_cols(col, std::min(kPiece, rows.cols() - col));
+      host.resize(((piece.rows() - 1) * piece.stride() + piece.cols()) * size_of(piece.dtype()));  // gaps included
+      runtime.download(host.data(), piece.data(), std::ssize(host));
+      const ConstTensor copy(host.data(), piece.dtype(), piece.shape(), piece.stride());
+      for (int64_t i = 0; i < copy.rows(); ++i) {
+        if (first_non_finite(copy.slice_rows(i, 1))) return false;
+      }
     }
   }
   return true;

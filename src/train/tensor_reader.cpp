@@ -43,6 +43,7 @@ TensorReader::TensorReader(Ops& ops, const ParameterStore& store, const StoredTe
                                     {1, std::min(largest_parameter(store) * size_of(DType::f32), kStagingBytes)})) {}
 
 void TensorReader::read(Tensor to, const std::string& name, ParameterKind kind, const Share& share) {
+  if (to.rows() > 1) return read_rows(to, name, kind, share);
   if (stored_ != nullptr) return read_stored(to, stored_->by_name.at(name), share);
   if (kind != ParameterKind::matrix && kind != ParameterKind::lora_a) {
     return ops_.fill(to, kind == ParameterKind::norm ? 1 : 0);
@@ -53,6 +54,18 @@ void TensorReader::read(Tensor to, const std::string& name, ParameterKind kind, 
   share.for_each_run([&](int64_t in_tensor, int64_t in_share, int64_t length) {
     ops_.fill_uniform(to.slice_cols(in_share, length), key.skipping(in_tensor), bound);
   });
+}
+
+// The rows land side by side in the staging buffer, as they are stored, and are spread out from there.
+void TensorReader::read_rows(Tensor to, const std::string& name, ParameterKind kind, const Share& share) {
+  const DType dtype = stored_ != nullptr ? stored_->by_name.at(name).float_dtype() : to.dtype();
+  const int64_t most = staging_.bytes() / size_of(dtype) / to.cols();
+  require(most > 0, "{}: a row of {} elements does not fit the staging buffer", name, to.cols());
+  for (int64_t row = 0; row < to.rows(); row += most) {
+    const Tensor landing(staging_.data(), dtype, {std::min(most, to.rows() - row), to.cols()});
+    read(landing.flat(), name, kind, {share.region, share.first + row * to.cols(), landing.elements()});
+    ops_.convert(to.slice_rows(row, landing.rows()), landing);
+  }
 }
 
 void TensorReader::read_stored(Tensor to, const StoredTensor& from, const Share& share) {

@@ -16,10 +16,11 @@ class TensorReader {
 
   TensorReader(Ops& ops, const ParameterStore& store, const StoredTensors* stored, int64_t seed);
 
-  // to [share.count] = that share of the tensor, in to's dtype.
+  // to = that share of the tensor, in to's dtype.  to is [share.count], or whole rows with any stride.
   void read(Tensor to, const std::string& name, ParameterKind kind, const Share& share);
 
  private:
+  void read_rows(Tensor to, const std::string& name, ParameterKind kind, const Share& share);
   void read_stored(Tensor to, const StoredTensor& from, const Share& share);
 
   Ops& ops_;

@@ -78,5 +78,13 @@ TEST_CASE("golden: training gives the results of transformers and PEFT, however 
   }
 }
 
+TEST_CASE("golden: so do adapters that are folded into the main products, as on a GPU") {
+  const ScopedEnvironment fold("TEMPER_FOLD_ADAPTERS", "1");
+  for (const char* name : {"lora-all", "lora-subset", "lora-rslora"}) {
+    INFO(name);
+    check_golden_run(fs::path("test/golden/cases") / name, {});
+  }
+}
+
 }  // namespace
 }  // namespace temper::testing

@@ -19,7 +19,10 @@ Json plan_of(const TinyRun& tiny, const Words& arguments) {
 
 TEST_CASE("memory: each tensor's gradient has the same bits however activations are kept") {
   Backend cpu = open_cpu_backend(1);
-  for (const DType dtype : {DType::f32, DType::bf16}) check_gradients_in_every_memory_mode(cpu, dtype);
+  for (const bool folded : {false, true}) {
+    cpu.traits.folds_adapters = folded;
+    for (const DType dtype : {DType::f32, DType::bf16}) check_gradients_in_every_memory_mode(cpu, dtype);
+  }
 }
 
 TEST_CASE("memory: no setting changes the result, and the plan is the largest step's peak") {
@@ -45,6 +48,29 @@ TEST_CASE("memory: no setting changes the result, and the plan is the largest st
       CHECK(plan["reserved_memory_bytes"].get<double>() == run.metric("reserved_memory_bytes").at(0));
       CHECK(peak < std::exchange(peak_before, peak));
     }
+  }
+}
+
+TEST_CASE("memory: folded adapters give the result of separate ones, and the plan counts their margins") {
+  TinyRun tiny;
+  LlamaConfig model = kFiveLayers;
+  model.intermediate = 128;
+  model.family = Family::qwen3;
+  model.qkv_bias = model.output_bias = model.head_norms = true;
+  const Words common{write_random_model(tiny, "five", model), "epochs=2", "threads=1", "optimizer.eps=1",
+                     "optimizer.lr=0.5"};
+  for (const Words& method : {Words{"lora.rank=3"}, Words{"lora.dropout=0.1"}, Words{"model.preset=tiny"},
+                              Words{"method=qlora", "memory.offload_activations=true"}}) {
+    INFO(method[0]);
+    const Words job = common + method;
+    const Weights start = tiny.train(job + Words{"optimizer.lr=0"}).weights();
+    const RunResult separate = tiny.train(job);
+    const ScopedEnvironment fold("TEMPER_FOLD_ADAPTERS", "1");
+    const RunResult folded = tiny.train(job);
+    CHECK(worst_update_error(start, folded.weights(), separate.weights()) < 1e-4);
+    const double peak = std::ranges::max(folded.metric("peak_memory_bytes"));
+    CHECK(plan_of(tiny, job)["peak_memory_bytes"].get<double>() == peak);
+    CHECK(peak > std::ranges::max(separate.metric("peak_memory_bytes")));
   }
 }
 

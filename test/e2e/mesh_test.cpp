@@ -50,6 +50,13 @@ TEST_CASE("meshes: LoRA with dropout" * skip_without_mpirun()) {
   check_meshes(model, {"method=lora", "lora.rank=3", "lora.dropout=0.1", "epochs=2"}, kEveryMesh);
 }
 
+TEST_CASE("meshes: folded adapters, where shards end inside rows and margins" * skip_without_mpirun()) {
+  const ScopedEnvironment fold("TEMPER_FOLD_ADAPTERS", "1");
+  LlamaConfig model = uneven_model(Family::qwen2);
+  model.qkv_bias = true;
+  check_meshes(model, {"method=lora", "lora.rank=3", "epochs=2"}, {kEveryMesh[1], kEveryMesh[4], kEveryMesh[8]});
+}
+
 TEST_CASE("meshes: QLoRA" * skip_without_mpirun()) {
   // Wide enough for 2, 3 or 4 ranks to have whole blocks. Blocks cross the rows of q_proj, and nested blocks the ranks.
   const LlamaConfig model{.layers = 2,

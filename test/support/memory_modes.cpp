@@ -73,9 +73,14 @@ void check_gradients_in_every_memory_mode(Backend& backend, DType dtype) {
   LlamaConfig with_options = plain;
   with_options.qkv_bias = with_options.output_bias = with_options.head_norms = true;
   const AdapterConfig lora{2, 4, 0.25, false, {"q_proj", "v_proj", "o_proj", "up_proj", "down_proj"}};
+  // Where adapters fold, these fold into dx too, and into the y of an NF4 matrix whose rows are whole blocks.
+  AdapterConfig no_dropout = lora;
+  no_dropout.dropout = 0;
+  LlamaConfig whole_blocks = with_options;
+  whole_blocks.intermediate = kNf4Block;
   const std::map<std::string, ModelSpec> methods{{"full", {with_options, dtype, {}, 16}},
                                                  {"lora", {plain, dtype, lora, 16}},
-                                                 {"qlora", {plain, dtype, lora, 16, Quantization()}}};
+                                                 {"qlora", {whole_blocks, dtype, no_dropout, 16, Quantization()}}};
   const std::map<std::string, ActivationPolicy> modes{{"selective", {0, kModeLayers}},
                                                       {"full", {kModeLayers, 0}},
                                                       {"each mode in some layers", {2, 2}},

@@ -38,6 +38,12 @@ PlannedRecipe plan_recipe(const std::string& recipe, const std::string& preset, 
   return planned;
 }
 
+struct StatedCosts : RangeListener {
+  void begin(const RangeInfo& range) override { bytes += range.cost.bytes; }
+  void end() override {}
+  double bytes = 0;
+};
+
 double gibibytes(int64_t bytes) { return static_cast<double>(bytes) / kGiB; }
 
 }  // namespace
@@ -76,6 +82,28 @@ TEST_CASE("plan: QLoRA is within torchtune's published peaks") {
   const Plan largest = plan_recipe("llama3_1_405b_qlora", "llama3.1-405b", {}, 8).plan;
   CHECK(largest.layout.data.pass_tokens == 4096);
   CHECK(gibibytes(largest.arena_bytes) <= 41.7);
+}
+
+TEST_CASE("plan: folded adapters spare a write and a read of each y and dx, and count the same FLOPs") {
+  constexpr double kTokens = 2048;
+  // Of each block's four linear layers. The first has no dx.
+  constexpr double kOutputs = 32 * (3 * 4096 + 4096 + 2 * 11008 + 4096);
+  constexpr double kInputs = 32 * (3 * 4096 + 11008) - 4096;
+  for (const char* recipe : {"llama2_7b_lora", "llama2_7b_qlora"}) {
+    CAPTURE(recipe);
+    PlannedRecipe run =
+        plan_recipe(recipe, "llama2-7b", {"max_seq_len=2048", "batch_size=1", "gradient_accumulation_steps=1"});
+    const auto cost = [&] {
+      StatedCosts stated;
+      const double flops = run.work().flops;
+      return Cost{flops, stated.bytes / 2};  // work() takes two steps
+    };
+    const Cost folded = cost();
+    run.job.target.traits.folds_adapters = false;
+    const Cost separate = cost();
+    CHECK(folded.flops == separate.flops);
+    CHECK(separate.bytes - folded.bytes == doctest::Approx(2 * 2 * kTokens * (kOutputs + kInputs)).epsilon(0.02));
+  }
 }
 
 TEST_CASE("plan: each type of weight, gradient and moment takes its bytes") {
@@ -124,7 +152,7 @@ TEST_CASE("plan: a run that does not fit is refused with its sizes, and each way
   const Words fixed{"memory.limit=40GiB", "memory.tokens_per_pass=8192", "memory.recompute=none"};
   const PlannedRecipe run = plan_recipe("llama2_7b_lora", "llama2-7b", fixed);
   testing::check_input_error([&] { require_fit(run.job, run.plan); },
-                             {"passes of 8192 tokens", "memory.limit is 40.0 GiB", "parameters 12.6 GiB",
+                             {"passes of 8192 tokens", "memory.limit is 40.0 GiB", "parameters 12.8 GiB",
                               "memory.recompute=auto", "memory.tokens_per_pass=none"});
 
   for (const char* limit : {"memory.limit=60GiB", "memory.limit=20GiB", "memory.limit=7GiB"}) {

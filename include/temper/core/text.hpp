@@ -28,6 +28,6 @@ std::optional<std::string> nearest(std::string_view word, std::span<const std::s
 std::optional<std::string> environment(const char* name);
 
 // Whether the variable is 1, on, yes or true, in any letter case.
-bool environment_flag(const char* name);
+bool environment_flag(const char* name, bool if_unset = false);
 
 }  // namespace temper

@@ -24,6 +24,7 @@ struct DeviceTraits {
   int64_t workspace_bytes = 0;  // the one fixed workspace that ops share
   int64_t logits_bytes = 0;     // about how large a chunk of logits should be
   int64_t reserve_bytes = 0;    // what the driver, libraries and program take outside the arena
+  bool folds_adapters = false;  // LoRA's rank joins the inner dimension of the main products: see Linear
   // Scratch for one attention call. It never shrinks as rows grow. A path that wants more is not used.
   std::function<int64_t(const AttentionSize&)> attention_workspace_bytes = [](const AttentionSize&) { return 0; };
 };

@@ -17,6 +17,7 @@ struct MatmulOptions {
   bool transpose_b = false;
   bool accumulate = false;  // add to the output, not overwrite it
   float scale = 1;
+  int64_t zeros = 0;  // how many elements of b only fill out its shape, and so count as no FLOPs
 };
 
 // A row of `qkv` is the query heads, then the key heads, then the value heads.

@@ -11,14 +11,18 @@ namespace temper {
 // The matrix W of a Linear: tensors of the checkpoint, stacked. Dense, or each quantized to NF4 on its own.
 class BaseWeight {
  public:
-  BaseWeight(ParameterStore& store, const ModelSpec& spec, std::string name, std::vector<ParameterPart> parts);
+  // A frozen one may have a `margin`: spare rows below it and columns beside it. Columns beside NF4 need its rows to be
+  // whole blocks.
+  BaseWeight(ParameterStore& store, const ModelSpec& spec, std::string name, std::vector<ParameterPart> parts,
+             Shape margin);
 
-  // W in the run's dtype, while the result lives.
+  // W in the run's dtype, while the result lives. With it come `extra` rows and columns of the margin, for the caller
+  // to fill.
   struct Dense {
     Buffer storage;  // if it had to be dequantized
-    ConstTensor matrix;
+    Tensor matrix;
   };
-  Dense dense(Ops& ops) const;
+  Dense dense(Ops& ops, Shape extra = {}) const;
 
   Tensor gradient() const { return stacked_ != nullptr ? stacked_->gradient : Tensor(); }
 
@@ -35,6 +39,7 @@ class BaseWeight {
 
   DType dtype_;
   Shape shape_;
+  Shape margin_;
   const Parameter* stacked_ = nullptr;  // without quantization
   std::vector<Rows> rows_;              // with it
 };

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "temper/model/linear.hpp"
 #include "temper/model/tensor_split.hpp"
 
@@ -45,6 +47,9 @@ class Block {
   Block(ParameterStore& store, const ModelSpec& spec, int layer);
 
   int64_t cache_width() const { return 2 * heads_.key_width(); }
+
+  // The spare elements that backward needs after each row of dres.
+  int64_t dres_margin() const { return std::max(proj_.dy_margin(), down_.dy_margin()); }
 
   // `layer` labels the memory.
   Buffer allocate_input(Ops& ops, int64_t rows, int layer) const;

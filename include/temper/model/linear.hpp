@@ -14,6 +14,10 @@ namespace temper {
 //
 // Under tensor parallelism a rank has some of the outputs, and backward sums dL/dx over the group; or it has some of
 // the inputs, and forward sums y. An adapter is cut where W is, so it needs no collective of its own.
+//
+// Where the device folds adapters, their rank joins the inner dimension of the two large products, so that each of
+// y and dx is written once:  y = [x | u] · [W | B]ᵀ, with the Bᵢ on a block diagonal;  dx = [dy | du] · [W ; A].
+// x, dy and W have margins for that, into which the small matrices are copied at each use.
 class Linear {
  public:
   struct Projection {
@@ -29,8 +33,8 @@ class Linear {
 
   // What backward needs from forward. The op before this layer writes `x`.
   struct Input {
-    Tensor x;  // [N, in]
-    Tensor u;  // [N, u_width()]: dropout(x) · Aᵢᵀ, side by side
+    Tensor x;  // [N, in], with x_margin()
+    Tensor u;  // [N, u_width()]: scale · dropout(x) · Aᵢᵀ, side by side
   };
 
   // `name` is a literal, for ranges. `scope` is the module that holds the projections: "model.layers.0.mlp".
@@ -39,11 +43,15 @@ class Linear {
 
   int64_t u_width() const { return a_ != nullptr ? a_->spec.shape().rows : 0; }
 
+  // The spare elements that must follow each row of x and of dy, and that this layer overwrites.
+  int64_t x_margin() const { return x_fold_.margin; }
+  int64_t dy_margin() const { return dy_fold_.margin; }
+
   // Overwrites input.u and, if it is given, y = x · Wᵀ + bias + the adapters' terms.
   void forward(Ops& ops, const Pass& pass, Tensor y, const Input& input) const;
 
   // Adds to the gradients of whatever trains here. Returns dL/dx, or nothing if no earlier weight trains.
-  Buffer backward(Ops& ops, const Pass& pass, ConstTensor dy, const Input& input) const;
+  Buffer backward(Ops& ops, const Pass& pass, Tensor dy, const Input& input) const;
 
  private:
   struct Output {
@@ -54,8 +62,20 @@ class Linear {
     uint64_t dropout_site = 0;     // tells its mask from every other adapter's
   };
 
+  // How u joins x, or du joins dy. Both are 0 if it does not.
+  struct Fold {
+    int64_t depth = 0;   // added to the inner dimension: u's columns, then zeros
+    int64_t margin = 0;  // those and the rest of the stride
+  };
+
+  static Fold fold_onto(int64_t width, const ModelSpec& spec, const Layout& layout);
+
   void declare_adapters(ParameterStore& store, const ModelSpec& spec, const std::string& scope, const Layout& layout);
   void project_down(Ops& ops, const Pass& pass, const Input& input) const;
+  void project_up(Ops& ops, Tensor y, ConstTensor u) const;
+  void project_up_backward(Ops& ops, Tensor du, ConstTensor dy, ConstTensor u) const;
+  void multiply_folded(Ops& ops, Tensor y, const Input& input) const;
+  void multiply_folded_backward(Ops& ops, Tensor dx, Tensor dy, ConstTensor du) const;
   void project_down_backward(Ops& ops, const Pass& pass, Tensor dx, ConstTensor du, ConstTensor x) const;
   bool drops(const Pass& pass) const { return dropout_ > 0 && pass.dropout_key; }
   DropoutMask mask(const Pass& pass, const Output& output) const;
@@ -64,6 +84,8 @@ class Linear {
   const Communicator& tensor_group_;
   Cut in_;
   bool input_needs_gradient_;
+  Fold x_fold_;
+  Fold dy_fold_;
   BaseWeight weight_;
   const Parameter* bias_ = nullptr;
   std::vector<Output> outputs_;

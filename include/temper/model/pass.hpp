@@ -22,13 +22,13 @@ struct Pass {
 };
 
 // A tensor that is released before the layer that needs it ends.
-inline Buffer temporary(Ops& ops, std::string_view name, DType dtype, Shape shape) {
-  return ops.arena().allocate(name, Category::temporaries, dtype, shape);
+inline Buffer temporary(Ops& ops, std::string_view name, DType dtype, Shape shape, int64_t margin = 0) {
+  return ops.arena().allocate(Label{name}, Category::temporaries, dtype, shape, margin);
 }
 
 // A tensor that the backward pass reads.
-inline Buffer activation(Ops& ops, Label label, DType dtype, Shape shape) {
-  return ops.arena().allocate(label, Category::activations, dtype, shape);
+inline Buffer activation(Ops& ops, Label label, DType dtype, Shape shape, int64_t margin = 0) {
+  return ops.arena().allocate(label, Category::activations, dtype, shape, margin);
 }
 
 }  // namespace temper

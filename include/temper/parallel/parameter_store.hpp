@@ -21,11 +21,12 @@ struct StoreOptions {
 };
 
 // What this rank stores of one tensor of the model's files. It may be nothing.
+// A matrix with a margin has up to three: the end of a row, whole rows, and the start of a row.
 struct Holding {
   const ParameterSpec* spec;
   const ParameterPart* part;
   Share share;
-  Tensor values;  // [share.count], of the most precise copy
+  Tensor values;  // of the most precise copy: [share.count], or those whole rows with their stride
 };
 
 class WeightGatherer;
@@ -41,6 +42,7 @@ class ParameterStore {
   ~ParameterStore();
 
   const Mesh& mesh() const { return mesh_; }
+  const DeviceTraits& traits() const { return ops_.traits(); }
 
   int begin_unit(std::string name);
   const Parameter& declare(ParameterSpec spec);
