@@ -1,8 +1,8 @@
 #include "kernels/cuda/attention.hpp"
 
+#include <algorithm>
 #include <functional>
 
-#include "kernels/cuda/attention_check.hpp"
 #include "kernels/cuda/attention_cudnn.hpp"
 #include "kernels/cuda/attention_filler.hpp"
 #include "kernels/cuda/attention_flash.hpp"
@@ -31,6 +31,8 @@ std::optional<std::string> unsuited_kind(std::initializer_list<ConstTensor> tens
   }
   return std::nullopt;
 }
+
+bool has_gaps(const ConstTensor& tensor) { return tensor.stride() != tensor.cols(); }
 
 // One of six: by whether there are tokens enough to fill the device, and by how far back a query sees, which decides
 // how much of a block's time is spent in its loop. Few classes mean few waits.
@@ -82,8 +84,7 @@ void Attention::open_flash() {
 void Attention::open_library() {
   try {
     auto library = std::make_unique<CudnnAttention>(context_);
-    check_cudnn(*library, context_.stream);
-    window_fault_ = window_fault_of(*library, context_.stream);
+    library_faults_ = check_cudnn(*library, context_.stream);
     library_ = std::move(library);
   } catch (const LibraryError& error) {
     if (has_flash_) {
@@ -118,7 +119,9 @@ bool Attention::try_fast_paths(const Call& call) {
 
 bool Attention::try_library(const Call& call, bool flash_fits) {
   try {
-    if (window_fault_ && window_hides_keys(call.heads, call.sequences)) throw LibraryError("{}", *window_fault_);
+    const CudnnFaults& faults = library_faults_;
+    if (faults.window && window_hides_keys(call.heads, call.sequences)) throw LibraryError("{}", *faults.window);
+    if (faults.gaps && std::ranges::any_of(call.tensors, has_gaps)) throw LibraryError("{}", *faults.gaps);
     call.by_library();
     return true;
   } catch (const LibraryError& error) {

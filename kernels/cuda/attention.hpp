@@ -2,15 +2,12 @@
 
 #include <map>
 #include <memory>
-#include <optional>
-#include <string>
 
+#include "kernels/cuda/attention_check.hpp"
 #include "kernels/cuda/context.hpp"
 #include "kernels/cuda/library_path.hpp"
 
 namespace temper::cuda {
-
-class CudnnAttention;
 
 // Kernels::attention and attention_backward: the faster of cuDNN and the flash kernel, with the portable kernel behind
 // them. All leave the same out and lse, so each call chooses for itself. Equal calls choose alike, as recomputing
@@ -51,7 +48,7 @@ class Attention {
   LibraryPath path_;
   bool has_flash_ = false;
   std::unique_ptr<CudnnAttention> library_;  // none if it is not to be used
-  std::optional<std::string> window_fault_;  // why it is not to be used with a window
+  CudnnFaults library_faults_;
   std::map<TimedKind, bool> library_won_;
 };
 

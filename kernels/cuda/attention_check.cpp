@@ -1,5 +1,6 @@
 #include "kernels/cuda/attention_check.hpp"
 
+#include "kernels/cuda/attention_cudnn.hpp"
 #include "kernels/cuda/attention_filler.hpp"
 #include "kernels/cuda/attention_flash.hpp"
 #include "kernels/cuda/attention_portable.hpp"
@@ -9,6 +10,8 @@
 
 namespace temper::cuda {
 namespace {
+
+constexpr RowGaps kGaps{.out = 24, .dout = 8};
 
 // The flash kernels, called as CudnnAttention is.
 struct FlashPath {
@@ -79,26 +82,35 @@ void check_against_portable(Path& path, Heads heads, const std::vector<int32_t>&
 // Each head size has its own kernels. Both first examples take several warps, and use both buffers of every step.
 void check_flash(cudaStream_t stream) {
   const FlashPath flash{stream};
-  check_against_portable(flash, {2, 1, 128}, {0, 37, 40}, {.out = 24, .dout = 8}, stream);
+  check_against_portable(flash, {2, 1, 128}, {0, 37, 40}, kGaps, stream);
   check_against_portable(flash, {1, 1, 64, 12}, {0, 70}, {}, stream);
 }
 
-// cuDNN's backward is a different graph with grouped queries and without, so both are tried, at Llama's head size.
-void check_cudnn(CudnnAttention& library, cudaStream_t stream) {
-  // Uneven lengths that include 1, leave spare slots, and take two calls where cuDNN pads.
-  check_against_portable(library, {4, 2, 128}, {0, 5, 6, 72, 75, 82}, {.out = 24, .dout = 8}, stream);
-  // An example that crosses cuDNN's tile of 128, and one whose tile would reach past the tensors' end.
-  check_against_portable(library, {2, 2, 128}, {0, 131, 134}, {}, stream);
-}
+// cuDNN has one graph with grouped queries, one without and one with a window. Each is tried at Llama's head size.
+CudnnFaults check_cudnn(CudnnAttention& library, cudaStream_t stream) {
+  CudnnFaults faults;
+  // Gaps are the harder case, so only a failure with them costs the compiles of a graph without.
+  const auto check_graph = [&](Heads heads, const std::vector<int32_t>& starts) {
+    if (faults.gaps) return check_against_portable(library, heads, starts, {}, stream);
+    try {
+      check_against_portable(library, heads, starts, kGaps, stream);
+    } catch (const LibraryError& error) {
+      check_against_portable(library, heads, starts, {}, stream);
+      faults.gaps = fmt::format("with gaps between rows, {}", error.what());
+    }
+  };
 
-std::optional<std::string> window_fault_of(CudnnAttention& library, cudaStream_t stream) {
+  // Uneven lengths that include 1, leave spare slots, and take two calls where cuDNN pads.
+  check_graph({4, 2, 128}, {0, 5, 6, 72, 75, 82});
+  // An example that crosses cuDNN's tile of 128, and one whose tile would reach past the tensors' end.
+  check_graph({2, 2, 128}, {0, 131, 134});
   try {
     // Grouped, as Mistral's and Qwen's heads are. The window is short enough for one key more or less to show.
-    check_against_portable(library, {2, 1, 128, 12}, {0, 131, 134}, {}, stream);
-    return std::nullopt;
+    check_graph({2, 1, 128, 12}, {0, 131, 134});
   } catch (const LibraryError& error) {
-    return fmt::format("with a sliding window, {}", error.what());
+    faults.window = fmt::format("with a sliding window, {}", error.what());
   }
+  return faults;
 }
 
 }  // namespace temper::cuda

@@ -59,8 +59,9 @@ __device__ float dot_in_quad(InputRows a, InputRows b) {
 // dq, and each query's stats.
 // FLOPs:  3 products, so 1.5 times the forward kernel; compute-bound.
 // Bytes:  reads q, dout and out, and writes dq, once. Keys and values come as in the forward kernel, 192 FLOPs to a
-// byte. Launch: a block of 8 warps for each 128 queries of each head, with 64 or 96 KiB of shared memory. Needs:
-// rows that start at multiples of 16 bytes.
+//         byte.
+// Launch: a block of 8 warps for each 128 queries of each head, with 64 or 96 KiB of shared memory.
+// Needs:  rows that start at multiples of 16 bytes.
 template <int D>
 __global__ void __launch_bounds__(kThreads, 1)
     flash_dq_kernel(OutputRows dq, QueryStats* all_stats, InputRows dout, InputRows out, const float* lse, Pass pass) {

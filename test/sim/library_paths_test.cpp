@@ -153,6 +153,19 @@ TEST_CASE("library_paths: a cuDNN that gets windows wrong gives way only where a
   check_contains(warning, {"warning: attention", "with a sliding window", "failed its self-check"});
 }
 
+TEST_CASE("library_paths: a cuDNN that gets gaps wrong in any one graph gives way only where rows have gaps") {
+  for (const char* name : {"gaps_grouped", "gaps_ungrouped", "gaps_window"}) {
+    INFO(name);
+    const ScopedEnvironment fault("TEMPER_SIM_CUDNN", name);
+    Backend backend = open_for("attention", PathChoice::library);
+    PathProbe(backend).attention({20, 9}, {2, 1, 16, 4});
+    CHECK(path_of(backend, "attention").implementation == "cuDNN stand-in");
+    CHECK_THROWS_WITH_AS(PathProbe(backend).with_gap(8).attention({20, 9}),
+                         doctest::Contains("with gaps between rows, cuDNN stand-in failed its self-check: dk"),
+                         RunError);
+  }
+}
+
 // A tile that was only masked would spread its NaN, as 0 · NaN.
 TEST_CASE("library_paths: our own kernels never read a tile outside the window") {
   constexpr int kRows = 5 * 64;

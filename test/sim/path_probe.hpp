@@ -49,6 +49,12 @@ class PathProbe {
         arena_(*backend.runtime, Arena::kUnlimited, /*isolate=*/true),
         ops_(backend, arena_) {}
 
+  // Between the rows of attention's dout.
+  PathProbe& with_gap(int64_t elements) {
+    gap_ = elements;
+    return *this;
+  }
+
   std::vector<float> run(std::string_view op) { return op == "matmul" ? matmul() : attention({20, 1, 9}); }
 
   std::vector<float> matmul() {
@@ -70,7 +76,7 @@ class PathProbe {
     const std::vector<uint8_t> nans(qkv.slice_rows(0, 1).bytes(), 0xff);
     for (const int64_t row : nan_rows)
       backend_.runtime->upload(qkv.slice_rows(row, 1).data(), nans.data(), std::ssize(nans));
-    const Tensor dout = random(dtype, {rows, heads.query_width()});
+    const Tensor dout = random(dtype, {rows, heads.query_width() + gap_}).slice_cols(0, heads.query_width());
     const Tensor out = blank(dtype, dout.shape());
     const Tensor lse = blank(DType::f32, {rows, heads.query});
     const Shape keys{rows, heads.key_width()};
@@ -108,6 +114,7 @@ class PathProbe {
 
   Backend& backend_;
   int waits_;
+  int64_t gap_ = 0;
   Arena arena_;
   Ops ops_;
   std::vector<Buffer> buffers_;

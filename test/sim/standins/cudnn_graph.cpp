@@ -174,10 +174,16 @@ class Execution {
     return rows;
   }
 
+  bool misreads_gaps() const {
+    if (graph_.tensors.at(dout).strides[2] == dims_[1] * dims_[3]) return false;
+    if (graph_.left_bound != 0) return fault_ == LibraryFault::gaps_window;
+    return fault_ == (group() == 1 ? LibraryFault::gaps_ungrouped : LibraryFault::gaps_grouped);
+  }
+
   bool is_wrong(CudnnUid uid, int64_t token) const {
     return fault_ == LibraryFault::wrong || (fault_ == LibraryFault::wrong_backward && uid == dk) ||
            (fault_ == LibraryFault::wrong_ungrouped && uid == dk && group() == 1) ||
-           (fault_ == LibraryFault::wrong_far && token >= kTileTokens);
+           (fault_ == LibraryFault::wrong_far && token >= kTileTokens) || (uid == dk && misreads_gaps());
   }
 
   void write(CudnnUid uid, int64_t slot, int64_t head, Rows& rows) const {

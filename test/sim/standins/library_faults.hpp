@@ -23,6 +23,9 @@ enum class LibraryFault : uint8_t {
   wrong_far,        // its results are, past an example's first 128 tokens
   overreaching,     // it multiplies a whole tile of 128 values, however short the example
   wrong_window,     // its window is one key too long
+  gaps_grouped,     // its dk is 10% too large where dout has gaps between rows, with grouped queries and no window
+  gaps_ungrouped,   // the same, but without grouped queries
+  gaps_window,      // the same, but with a window
   slow,             // each of its calls takes a millisecond
   stuck,            // NCCL's second collective never ends; with `failing`, it also reports an error
   stuck_call,       // the host's call for NCCL's second collective never returns
@@ -32,9 +35,12 @@ enum class LibraryFault : uint8_t {
 inline LibraryFault library_fault(const char* variable) {
   const std::string value = environment(variable).value_or("none");
   uint8_t index = 0;
-  for (const char* name :
-       {"none", "missing", "refusing", "picky", "failing", "wrong", "wrong_backward", "imprecise", "greedy", "old",
-        "wrong_ungrouped", "wrong_far", "overreaching", "wrong_window", "slow", "stuck", "stuck_call", "stuck_abort"}) {
+  for (const char* name : {"none",         "missing",      "refusing",        "picky",
+                           "failing",      "wrong",        "wrong_backward",  "imprecise",
+                           "greedy",       "old",          "wrong_ungrouped", "wrong_far",
+                           "overreaching", "wrong_window", "gaps_grouped",    "gaps_ungrouped",
+                           "gaps_window",  "slow",         "stuck",           "stuck_call",
+                           "stuck_abort"}) {
     if (value == name) return static_cast<LibraryFault>(index);
     ++index;
   }
