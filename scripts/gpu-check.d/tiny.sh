@@ -6,7 +6,7 @@ readonly tiny_steps=4
 # shellcheck disable=SC2034 # some are chosen by name
 readonly fast_fp32=(dtype=fp32 cuda.matmul=cublaslt) \
   fast_bf16=(dtype=bf16 cuda.matmul=cublaslt cuda.attention=cudnn) \
-  cublaslt_bf16=(dtype=bf16 cuda.matmul=cublaslt cuda.attention=portable) \
+  flash_bf16=(dtype=bf16 cuda.matmul=cublaslt cuda.attention=flash) \
   portable_bf16=(dtype=bf16 cuda.matmul=portable cuda.attention=portable)
 
 # Their biases and norms are random, where a preset's start at 0 and 1 and would hide a missing op.

@@ -17,7 +17,7 @@ compare_with_cpu() {
 
 # A copy that overtakes a kernel, or a buffer reused too soon, changes some bit.
 check_saving_memory() {
-  local what="training: full recomputation and both offloads" job=("${cublaslt_bf16[@]}" deterministic=true)
+  local what="training: full recomputation and both offloads" job=("${flash_bf16[@]}" deterministic=true)
   if train_tiny keeping-all "${job[@]}" memory.recompute=none &&
     train_tiny saving-memory "${job[@]}" memory.recompute=full memory.offload_activations=true \
       memory.offload_optimizer=true; then
@@ -33,6 +33,8 @@ stage_training() {
     compare_with_cpu "$method" fast_fp32 "method=$method"
     compare_with_cpu "$method" fast_bf16 "method=$method"
   done
+  compare_with_cpu full flash_bf16
+  compare_with_cpu lora flash_bf16 method=lora
   compare_with_cpu full portable_bf16
   compare_with_cpu "8-bit moments" fast_fp32 optimizer.state_dtype=int8
   compare_with_cpu "sliding window" fast_bf16 "model.path=$golden_models/mistral"

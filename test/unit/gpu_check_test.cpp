@@ -135,7 +135,7 @@ TEST_CASE("gpu-check: a sound host passes, with fallbacks made errors, and gets 
   CHECK(result.status == 0);
   check_contains(
       read_file(host.path("report")),
-      {"31 passed, 0 failed, 1 skipped", "bench: llama2-7b: 72 passed", "qlora: 2.00 times the peer", "loss by 5.0e-06",
+      {"34 passed, 0 failed, 1 skipped", "bench: llama2-7b: 72 passed", "qlora: 2.00 times the peer", "loss by 5.0e-06",
        "600 tokens/s", "0.75 times the tokens/s of LoRA", "the planned 1.0 MiB", "an overhead of 30.0 MiB",
        "each of the 90 kernels", "communicator of 4 are right; all_reduce has a bus bandwidth of 300 GB/s",
        "a stand-in GPU, locale=C."});
@@ -143,8 +143,10 @@ TEST_CASE("gpu-check: a sound host passes, with fallbacks made errors, and gets 
       host.calls(),
       {"gpus=0 doctor --device cuda --strict", "gpus=0,1,2,3 doctor",
        "dtype=bf16 cuda.matmul=cublaslt cuda.attention=cudnn",
-       "deterministic=true memory.recompute=full memory.offload_activations=true", "isolate=1 --tool memcheck",
-       "--padding", "isolate=1 --tool racecheck", "gpus=0 bench --device cuda --model llama2-7b",
+       "method=lora dtype=bf16 cuda.matmul=cublaslt cuda.attention=flash", "cuda.matmul=portable cuda.attention=flash",
+       "cuda.attention=flash deterministic=true memory.recompute=full memory.offload_activations=true",
+       "isolate=1 --tool memcheck", "--padding", "isolate=1 --tool racecheck",
+       "gpus=0 bench --device cuda --model llama2-7b",
        "python -m reference.speed --device cuda --preset llama2-7b --methods lora,qlora --peers eager --seconds 4"});
   CHECK(host.calls().find("pip") == std::string::npos);
   check_contains(read_file(host.path("report-bench.json")), {"passed"});
@@ -167,6 +169,7 @@ TEST_CASE("gpu-check: a run that differs from its reference fails") {
            {"WRONG=*=int8", "LOSS=null"},
            "8-bit moments, fp32, fast paths: differs from the CPU in loss by a missing",
            " 1 failed"},
+          {"training", {"WRONG=*=flash", "LOSS=2.01"}, "FAIL  training: lora, bf16, flash", " 2 failed"},
           {"training", {"WRONG=*golden/models*", "LOSS=2.01"}, "FAIL  training: sliding window", " 3 failed"},
           {"training", {"WRONG=*offload_optimizer*", "LOSS=2.00001001"}, "FAIL  training: full recomp", " 1 failed"},
           {"training", {"STEPS=3"}, "a missing or non-finite value", "0 passed"},
@@ -202,7 +205,8 @@ TEST_CASE("gpu-check: each other check fails when it should") {
         " 1 failed"},
        {"compare", {"QLORA=qlora eager  FAILED: not the same work", "COMPARE_STATUS=1"}, "not the same", " 1 failed"},
        {"compare", {"QLORA=nothing"}, "qlora: it gave no ratio", " 1 failed"},
-       {"sanitizer", {"SANITIZER_SAYS=Invalid write"}, "memcheck: exit status 1: Invalid write", " 2 failed"}});
+       {"sanitizer", {"SANITIZER_SAYS=Invalid write"}, "memcheck: exit status 1: Invalid write", " 3 failed"},
+       {"sanitizer", {"SANITIZER_SAYS=Race reported"}, "FAIL  sanitizer: flash attention, racecheck", " 3 failed"}});
 }
 
 TEST_CASE("gpu-check: what the host lacks is skipped aloud") {
@@ -222,7 +226,7 @@ TEST_CASE("gpu-check: what the host lacks is skipped aloud") {
         {"QLORA=error: --seconds ran out before the model was ready", "COMPARE_STATUS=1"},
         "SKIP  compare: --seconds ran out",
         "0 passed"},
-       {"sanitizer", {"SANITIZER_SAYS=Device not supported"}, "SKIP  sanitizer", " 2 skipped"}});
+       {"sanitizer", {"SANITIZER_SAYS=Device not supported"}, "SKIP  sanitizer", " 3 skipped"}});
 }
 
 TEST_CASE("gpu-check: nothing starts when a stage's time is up, which --time-scale puts off") {
