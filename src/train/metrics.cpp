@@ -16,7 +16,7 @@ constexpr int64_t kMostSkippedInARow = 10;
 std::string json_number(double value) { return std::isfinite(value) ? fmt::format("{:.9g}", value) : "null"; }
 
 // A large model on a CPU does under a token a second.
-std::string format_rate(double rate) {
+std::string format_pace(double rate) {
   return rate < 10 ? fmt::format("{:.2f}", rate) : format_count(std::llround(rate));
 }
 
@@ -134,7 +134,7 @@ void Metrics::log_step(const Step& step) {
   flops_ = 0;
 
   const double seconds_a_step = seconds_since(start_time_) / static_cast<double>(step.number - first_step_);
-  const std::string pace = fmt::format("{} tokens/s  {} left", format_rate(tokens_per_second),
+  const std::string pace = fmt::format("{} tokens/s  {} left", format_pace(tokens_per_second),
                                        format_duration(seconds_a_step * static_cast<double>(steps_ - step.number)));
   if (log::is_terminal()) {
     bar_->update(static_cast<double>(step.number) / static_cast<double>(steps_),
@@ -161,7 +161,7 @@ void Metrics::summarize() {
   const double seconds = seconds_since(start_time_);
   log::info("trained  loss {:.4f} at step 1, {:.4f} at step {}; {} tokens in {} at {} tokens/s", progress_.first_loss,
             progress_.last_loss, steps_, format_count(tokens_), format_duration(seconds),
-            format_rate(static_cast<double>(tokens_) / seconds));
+            format_pace(static_cast<double>(tokens_) / seconds));
 }
 
 }  // namespace temper
