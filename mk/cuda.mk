@@ -29,6 +29,7 @@ CUDA_CHECKS := -Xptxas --warn-on-spills,--warn-on-local-memory-usage \
 CUDA_LANGUAGE := -std=c++20 --expt-relaxed-constexpr -DFMT_CONSTEVAL= -DFMT_USE_CONSTEXPR=1
 
 $(BUILD)/kernels/cuda/%.cpp.o: INCLUDES += $(CUDA_INCLUDES)
+$(BUILD)/kernels/cuda/unity.o: INCLUDES += $(CUDA_INCLUDES)
 
 $(BUILD)/%.cu.o: %.cu $(BUILD)/cuda-setup
 	@mkdir -p $(@D)
@@ -48,11 +49,13 @@ say-cpu-only:
 
 endif
 
-OBJECTS += $(CUDA_SOURCES:%=$(BUILD)/%.o)
+CUDA_ALONE := $(filter %.cu %/cudnn_graph.cpp,$(CUDA_SOURCES))
+CUDA_OBJECTS := $(CUDA_ALONE:%=$(BUILD)/%.o) $(call objects_of,$(BUILD),$(filter-out $(CUDA_ALONE),$(CUDA_SOURCES)))
+OBJECTS += $(CUDA_OBJECTS)
 
 # This file changes when the toolkit or the chips do, so that no program keeps objects of the setup before.
 CUDA_SETUP := $(if $(HAVE_CUDA),$(CUDA_ROOT) $(NVCC_MAJOR) $(CUDA_ARCHS),none)
-$(CUDA_SOURCES:%=$(BUILD)/%.o): $(BUILD)/cuda-setup
+$(CUDA_OBJECTS): $(BUILD)/cuda-setup
 $(BUILD)/cuda-setup: $(if $(shell echo '$(CUDA_SETUP)' | cmp -s - $(BUILD)/cuda-setup || echo changed),cuda-changed)
 	@mkdir -p $(@D)
 	@echo '$(CUDA_SETUP)' > $@

@@ -13,9 +13,11 @@ SIM_REPLACED := $(SIM_STANDINS:test/sim/standins/%=kernels/cuda/%)
 
 # Only code that handles device memory is compiled again.
 SIM_MODULES := src/device src/parallel src/model
-SIM_SOURCES := $(filter-out $(SIM_REPLACED) %_test.cpp,$(CUDA_SOURCES) $(wildcard test/sim/*.cpp) $(SIM_STANDINS))
-SIM_OBJECTS := $(SIM_SOURCES:%=$(SIM)/%.o) $(call objects_of,$(SIM),$(wildcard $(SIM_MODULES:%=%/*.cpp))) \
-  $(filter-out $(foreach module,$(SIM_MODULES),$(BUILD)/$(module)/%) $(CUDA_SOURCES:%=$(BUILD)/%.o),$(OBJECTS))
+SIM_KERNELS := $(filter %.cu,$(CUDA_SOURCES))
+SIM_HOST_CODE := $(filter-out $(SIM_REPLACED) %.cu,$(CUDA_SOURCES)) $(wildcard $(SIM_MODULES:%=%/*.cpp))
+SIM_OBJECTS := $(patsubst %,$(SIM)/%.o,$(filter-out %_test.cpp,$(wildcard test/sim/*.cpp)) $(SIM_STANDINS)) \
+  $(if $(UNITY),$(SIM)/kernels.o,$(SIM_KERNELS:%=$(SIM)/%.o)) $(call objects_of,$(SIM),$(SIM_HOST_CODE)) \
+  $(filter-out $(foreach module,$(SIM_MODULES),$(BUILD)/$(module)/%) $(CUDA_OBJECTS),$(OBJECTS))
 SIM_TESTS := $(call objects_of,$(SIM),$(filter %.cpp,$(SIM_TEST_SOURCES))) \
   $(patsubst %,$(SIM)/%.o,$(filter %.cu,$(SIM_TEST_SOURCES)))
 

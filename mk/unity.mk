@@ -1,9 +1,9 @@
-# UNITY=1 compiles each folder of src/ and of the tests as one unit. That reads the libraries' headers once a folder,
+# UNITY=1 compiles each folder as one unit, but for what nvcc compiles. That reads the libraries' headers once a folder,
 # which makes a cold build much quicker and a small change much slower. CI uses it.
 
 # Each source is included, so file-local names meet, and its anonymous namespace counts as a header's.
 UNITY_SOURCES = -Wno-shadow -Wshadow=local -Wno-subobject-linkage \
-  $(addprefix -include ,$(filter %.cpp,$^)) -x c++ -c /dev/null -o $@
+  $(addprefix -include ,$(filter %.cpp %.cu,$^)) -x c++ -c /dev/null -o $@
 
 $(BUILD)/%/unity.o:
 	@mkdir -p $(@D)
@@ -14,3 +14,8 @@ $(BUILD)/sim/%/unity.o:
 	@mkdir -p $(@D)
 	@echo "  SIM   $*"
 	@$(COMPILE) $(CUDA_INCLUDES) $(SIM_FLAGS) $(UNITY_SOURCES)
+
+$(BUILD)/sim/kernels.o: $(SIM_KERNELS) test/sim/shim.hpp
+	@mkdir -p $(@D)
+	@echo "  SIM   the kernels"
+	@$(COMPILE) $(CUDA_INCLUDES) $(SIM_FLAGS) -fdata-sections -include test/sim/shim.hpp $(UNITY_SOURCES)
