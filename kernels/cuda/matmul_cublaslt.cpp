@@ -19,6 +19,14 @@ int64_t top_of_bucket(int64_t count) {
   return round_up(count, std::max<int64_t>(16, static_cast<int64_t>(std::bit_floor<uint64_t>(count)) / 4));
 }
 
+// cuBLASLt 12.8 and 13.1 are reported to drop the terms past the last whole tile of 64, on Hopper and later, when they
+// split the depth into more parts than there are such terms. A vocabulary of 32,001 would lose its last token.
+bool splits_safely(int64_t depth) {
+  constexpr int64_t kTile = 64;
+  const int64_t most_parts = depth / kTile;
+  return depth % kTile == 0 || most_parts <= depth % kTile;
+}
+
 }  // namespace
 
 CublasLtMatmul::Operand CublasLtMatmul::Operand::of(ConstTensor tensor) {
@@ -58,6 +66,7 @@ CublasLtMatmul::Problem CublasLtMatmul::Call::problem() const {
           .transpose_left = options.transpose_b,
           .transpose_right = options.transpose_a,
           .accumulate = options.accumulate,
+          .may_split_depth = splits_safely(options.transpose_a ? a.rows() : a.cols()),
           .workspace_bytes = static_cast<uint64_t>(workspace.bytes())};
 }
 
@@ -179,7 +188,9 @@ CublasLtMatmul::Owned<cublasLtMatmulPreference_t> CublasLtMatmul::make_preferenc
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, problem.workspace_bytes);
   // The other schemes would round the partial sums of a split K to the output's type.
-  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+      static_cast<uint32_t>(problem.may_split_depth ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE
+                                                    : CUBLASLT_REDUCTION_SCHEME_NONE));
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.left.alignment);
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.right.alignment);
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.result.alignment);

@@ -52,6 +52,7 @@ class CublasLtMatmul {
     bool transpose_left;
     bool transpose_right;
     bool accumulate;
+    bool may_split_depth;
     uint64_t workspace_bytes;
   };
 

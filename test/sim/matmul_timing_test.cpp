@@ -96,7 +96,7 @@ TEST_CASE("matmul timing: the fastest serves its whole bucket, whether tokens ar
   TimedLayer layer;
   CHECK(layer.forward(140) == timed(LtAlgorithm::tiled));
   CHECK(layer.weight_gradient(140) == timed(LtAlgorithm::split));
-  for (const int64_t tokens : {140, 130, 160}) {
+  for (const int64_t tokens : {140, 132, 160}) {
     CHECK(layer.forward(tokens) == cached(LtAlgorithm::tiled));
     CHECK(layer.weight_gradient(tokens - 1) == cached(LtAlgorithm::split));
   }
@@ -104,6 +104,12 @@ TEST_CASE("matmul timing: the fastest serves its whole bucket, whether tokens ar
   // Another layer's weight, however near in size, has buckets of its own.
   CHECK(layer.check_product({140, 7}, layer.x.slice_rows(0, 140), layer.weight.slice_rows(0, 7), {false, true}) ==
         timed(LtAlgorithm::tiled));
+}
+
+TEST_CASE("matmul timing: a depth that ends just past a tile is never split, even if its bucket's winner is") {
+  TimedLayer layer;
+  CHECK(layer.weight_gradient(140) == timed(LtAlgorithm::split));
+  CHECK(layer.weight_gradient(129) == timed(LtAlgorithm::tiled));
 }
 
 TEST_CASE("matmul timing: a size that the winner cannot serve takes the heuristic's choice, and only that size") {

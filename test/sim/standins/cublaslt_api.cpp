@@ -191,6 +191,7 @@ cublasStatus_t find_algorithms(cublasLtHandle_t handle, cublasLtMatmulDesc_t ope
   if (fault == LibraryFault::picky && product.depth > 64) return CUBLAS_STATUS_SUCCESS;
   for (const LtAlgorithm id : {LtAlgorithm::plain, LtAlgorithm::slow, LtAlgorithm::tiled, LtAlgorithm::split}) {
     const Algorithm algorithm{static_cast<uint64_t>(id), allowed};
+    if (id == LtAlgorithm::split && allowed.reductions == CUBLASLT_REDUCTION_SCHEME_NONE) continue;
     if (*found == wanted || !product.allows(id) || product.workspace_bytes(algorithm) > allowed.workspace_bytes)
       continue;
     cublasLtMatmulHeuristicResult_t& result = results[(*found)++];
