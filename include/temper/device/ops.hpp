@@ -81,16 +81,17 @@ class Ops {
 
   // For each head, with s = q · kᵀ / sqrt(D) over the keys of the same example up to the query's own, or the last
   // heads.window of those:  lse = log Σ exp(s);  out = exp(s - lse) · v.
-  // Filler rows of out and lse become zero; those of qkv are finite.
+  // Filler rows of out and lse become zero; those of qkv are finite. `out` may be strided.
   //   out [N, query_width];  lse [N, heads.query] fp32;  qkv [N, qkv_width];  N is a multiple of row_multiple
   void attention(Tensor out, Tensor lse, ConstTensor qkv, const Sequences& sequences, Heads heads);
 
   // Overwrites d, its filler rows with zero. `out` and `lse` are as attention() left them; dout's filler is finite.
+  // `out` and `dout` may be strided.
   void attention_backward(const AttentionGradients& d, ConstTensor dout, ConstTensor qkv, ConstTensor out,
                           ConstTensor lse, const Sequences& sequences, Heads heads);
 
   // attention()'s `out` for the last N tokens of one example of T. Only the queries of qkv are read.
-  //   out [N, query_width];  qkv [N, qkv_width];  cache [T, 2 · key_width]: each token's keys, then its values
+  //   out [N, query_width], may be strided;  qkv [N, qkv_width];  cache [T, 2 · key_width]: keys, then values
   void cached_attention(Tensor out, ConstTensor qkv, ConstTensor cache, Heads heads);
 
   // y[n, f] = silu(gate_up[n, f]) · gate_up[n, F + f].  y [N, F], gate_up [N, 2F]. Either may be strided.
