@@ -40,7 +40,7 @@ Sizes sizes_of(const LlamaConfig& model, const Conditions& c, const DeviceTraits
 }
 
 // A sample is one call on each copy. The device is not waited for between samples, so its queue stays full.
-Measurement time_calls(Ops& ops, LapTimer& timer, const Trial& trial, const Conditions& conditions) {
+Measurement time_calls(Ops& ops, Ops& timed_ops, LapTimer& timer, const Trial& trial, const Conditions& conditions) {
   const int64_t count = std::clamp<int64_t>(ceil_div(2 * conditions.cache_bytes, trial.copy_bytes()), 1, kMostCopies);
   std::vector<Copy> copies;
   for (int64_t i = 0; i < count; ++i) copies.emplace_back(ops, i);
@@ -48,7 +48,7 @@ Measurement time_calls(Ops& ops, LapTimer& timer, const Trial& trial, const Cond
   const auto take_samples = [&](int64_t samples) {
     timer.mark();
     for (int64_t i = 0; i < samples; ++i) {
-      for (Copy& copy : copies) trial.call()(ops, copy);
+      for (Copy& copy : copies) trial.call()(timed_ops, copy);
       timer.mark();
     }
     for (const double lap : timer.take_seconds()) seconds.push_back(lap);
@@ -92,12 +92,19 @@ Measurement measure(Backend& backend, const Benchmark& benchmark, const LlamaCon
   Arena arena(*backend.runtime, Arena::kUnlimited, /*isolate=*/true);
   Ops ops(backend, arena);
   Trial trial(ops, conditions.dtype);
-  benchmark.body(trial, sizes_of(model, conditions, backend.traits));
+  const Sizes sizes = sizes_of(model, conditions, backend.traits);
+  benchmark.body(trial, sizes);
   require(trial.op() == benchmark.op && trial.checked_elements() > 0, "the benchmark of {} did not call and check it",
           benchmark.op);
   const std::unique_ptr<LapTimer> timer =
       backend.cuda_device >= 0 ? open_cuda_lap_timer(backend) : std::make_unique<HostLapTimer>();
-  return time_calls(ops, *timer, trial, conditions);
+  // An isolating arena would call the system's allocator for attention's workspace, in each timed call.
+  const int64_t attention_bytes =
+      backend.traits.attention_workspace_bytes({sizes.rows, model.heads, conditions.dtype, /*backward=*/true});
+  Arena workspaces(*backend.runtime, backend.traits.workspace_bytes + attention_bytes + 2 * Arena::kAlignment,
+                   /*isolate=*/false);
+  Ops timed_ops(backend, workspaces);
+  return time_calls(ops, timed_ops, *timer, trial, conditions);
 }
 
 int64_t last_cache_bytes(const Backend& backend) {
