@@ -5,8 +5,9 @@
 namespace temper {
 namespace {
 
-constexpr int64_t kDepthMultiple = 8;  // elements, so 16 bytes of bf16: tensor cores need that of the inner dimension
-constexpr int64_t kStrideBytes = 128;  // a GPU's cache line, so that no row starts inside one
+// A GPU's cache line, so that no row starts inside one. In bf16 it is also a whole tile of a product's depth, which
+// costs no more than part of one, and which cuBLASLt may split.
+constexpr int64_t kStrideBytes = 128;
 // Off B's block diagonal are zeros. At an H100's rates, some 500 take as long as writing and reading an element of y.
 constexpr int64_t kMostStackedRanks = 384;
 
@@ -51,6 +52,12 @@ bool folds_backward(const ParameterStore& store, const ModelSpec& spec) {
   return may_fold(store, spec) && spec.lora.value().dropout == 0;
 }
 
+// What a fold adds to an inner dimension of `width`: the ranks, then zeros.
+int64_t margin_of(int64_t width, const ModelSpec& spec, const Linear::Layout& layout) {
+  const int64_t ranks = summed_ranks(layout, spec.lora.value());
+  return ranks == 0 ? 0 : round_up(width + ranks, kStrideBytes / size_of(spec.dtype)) - width;
+}
+
 // [x | u | zeros], `depth` columns wider than x, made in x's margin.
 ConstTensor side_by_side(Ops& ops, Tensor x, ConstTensor u, int64_t depth) {
   const Tensor both = with_margin(x).slice_cols(0, x.cols() + depth);
@@ -61,23 +68,16 @@ ConstTensor side_by_side(Ops& ops, Tensor x, ConstTensor u, int64_t depth) {
 
 }  // namespace
 
-Linear::Fold Linear::fold_onto(int64_t width, const ModelSpec& spec, const Layout& layout) {
-  const int64_t ranks = summed_ranks(layout, spec.lora.value());
-  if (ranks == 0) return {};
-  return {round_up(width + ranks, kDepthMultiple) - width,
-          round_up(width + ranks, kStrideBytes / size_of(spec.dtype)) - width};
-}
-
 Linear::Linear(ParameterStore& store, const ModelSpec& spec, std::string_view name, const std::string& scope,
                const Layout& layout)
     : name_(name),
       tensor_group_(store.mesh().tensor),
       in_(layout.in),
       input_needs_gradient_(store.trainable_elements() > 0),
-      x_fold_(folds_forward(store, spec, layout) ? fold_onto(in_.count, spec, layout) : Fold()),
-      dy_fold_(folds_backward(store, spec) ? fold_onto(output_width(layout), spec, layout) : Fold()),
+      x_margin_(folds_forward(store, spec, layout) ? margin_of(in_.count, spec, layout) : 0),
+      dy_margin_(folds_backward(store, spec) ? margin_of(output_width(layout), spec, layout) : 0),
       weight_(store, spec, fmt::format("{}.{}.weight", scope, name), parts_of(scope, layout, "weight", in_),
-              {dy_fold_.depth, x_fold_.margin}) {
+              {dy_margin_, x_margin_}) {
   if (layout.bias) {
     bias_ = &store.declare({fmt::format("{}.{}.bias", scope, name), ParameterKind::bias, spec.dtype, spec.trains_base(),
                             parts_of(scope, layout, "bias", Cut::all(1)), /*gradient_repeats=*/!in_.is_whole()});
@@ -117,7 +117,7 @@ void Linear::forward(Ops& ops, const Pass& pass, Tensor y, const Input& input) c
   const Range range(name_);
   if (a_ != nullptr) project_down(ops, pass, input);
   if (!y) return;
-  if (x_fold_.depth > 0) {
+  if (x_margin_ > 0) {
     multiply_folded(ops, y, input);
   } else {
     // The adapters' small terms go first and the large product is added to them in fp32.
@@ -132,7 +132,7 @@ void Linear::forward(Ops& ops, const Pass& pass, Tensor y, const Input& input) c
 Buffer Linear::backward(Ops& ops, const Pass& pass, Tensor dy, const Input& input) const {
   const Range range(name_);
   Buffer dx = input_needs_gradient_ ? temporary(ops, "linear input gradient", dy.dtype(), input.x.shape()) : Buffer();
-  const bool folds = dy_fold_.depth > 0;
+  const bool folds = dy_margin_ > 0;
   if (a_ != nullptr) {
     const Buffer du = temporary(ops, "lora u gradient", dy.dtype(), input.u.shape());
     project_up_backward(ops, du, dy, input.u);
@@ -148,8 +148,8 @@ Buffer Linear::backward(Ops& ops, const Pass& pass, Tensor dy, const Input& inpu
 
 // y = [x | u] · [W | B]ᵀ
 void Linear::multiply_folded(Ops& ops, Tensor y, const Input& input) const {
-  const BaseWeight::Dense w_b = weight_.dense(ops, {0, x_fold_.depth});
-  const Tensor b = w_b.matrix.slice_cols(in_.count, x_fold_.depth);
+  const BaseWeight::Dense w_b = weight_.dense(ops, {0, x_margin_});
+  const Tensor b = w_b.matrix.slice_cols(in_.count, x_margin_);
   int64_t zeros = b.elements();
   for (const Output& output : outputs_) zeros -= output.b != nullptr ? output.width * rank_ : 0;
   if (zeros > 0) ops.fill(b, 0);
@@ -157,16 +157,16 @@ void Linear::multiply_folded(Ops& ops, Tensor y, const Input& input) const {
     if (output.b == nullptr) continue;
     ops.convert(b.slice_rows(output.first_column, output.width).slice_cols(output.first_u, rank_), output.b->value);
   }
-  ops.matmul(y, side_by_side(ops, input.x, input.u, x_fold_.depth), w_b.matrix, {.transpose_b = true, .zeros = zeros});
+  ops.matmul(y, side_by_side(ops, input.x, input.u, x_margin_), w_b.matrix, {.transpose_b = true, .zeros = zeros});
 }
 
 // dx = [dy | du] · [W ; A]
 void Linear::multiply_folded_backward(Ops& ops, Tensor dx, Tensor dy, ConstTensor du) const {
-  const BaseWeight::Dense w_a = weight_.dense(ops, {dy_fold_.depth, 0});
-  const Tensor zeros = w_a.matrix.slice_rows(dy.cols() + du.cols(), dy_fold_.depth - du.cols());
+  const BaseWeight::Dense w_a = weight_.dense(ops, {dy_margin_, 0});
+  const Tensor zeros = w_a.matrix.slice_rows(dy.cols() + du.cols(), dy_margin_ - du.cols());
   ops.convert(w_a.matrix.slice_rows(dy.cols(), du.cols()), a_->value);
   if (zeros.rows() > 0) ops.fill(zeros, 0);
-  ops.matmul(dx, side_by_side(ops, dy, du, dy_fold_.depth), w_a.matrix, {.zeros = zeros.elements()});
+  ops.matmul(dx, side_by_side(ops, dy, du, dy_margin_), w_a.matrix, {.zeros = zeros.elements()});
 }
 
 // Overwrites y with the adapters' terms, u · Bᵀ.

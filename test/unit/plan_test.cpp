@@ -89,6 +89,8 @@ TEST_CASE("plan: folded adapters spare a write and a read of each y and dx, and 
   // Of each block's four linear layers. The first has no dx.
   constexpr double kOutputs = 32 * (3 * 4096 + 4096 + 2 * 11008 + 4096);
   constexpr double kInputs = 32 * (3 * 4096 + 11008) - 4096;
+  // Written and read in return: 64 columns beside each weight, x and dy.
+  constexpr double kMargins = 64 * (kOutputs + kInputs + (32 * 8 - 1) * kTokens);
   for (const char* recipe : {"llama2_7b_lora", "llama2_7b_qlora"}) {
     CAPTURE(recipe);
     PlannedRecipe run =
@@ -102,7 +104,8 @@ TEST_CASE("plan: folded adapters spare a write and a read of each y and dx, and 
     run.job.target.traits.folds_adapters = false;
     const Cost separate = cost();
     CHECK(folded.flops == separate.flops);
-    CHECK(separate.bytes - folded.bytes == doctest::Approx(2 * 2 * kTokens * (kOutputs + kInputs)).epsilon(0.02));
+    CHECK(separate.bytes - folded.bytes ==
+          doctest::Approx(2 * 2 * (kTokens * (kOutputs + kInputs) - kMargins)).epsilon(0.02));
   }
 }
 

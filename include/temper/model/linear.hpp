@@ -44,8 +44,8 @@ class Linear {
   int64_t u_width() const { return a_ != nullptr ? a_->spec.shape().rows : 0; }
 
   // The spare elements that must follow each row of x and of dy, and that this layer overwrites.
-  int64_t x_margin() const { return x_fold_.margin; }
-  int64_t dy_margin() const { return dy_fold_.margin; }
+  int64_t x_margin() const { return x_margin_; }
+  int64_t dy_margin() const { return dy_margin_; }
 
   // Overwrites input.u and, if it is given, y = x · Wᵀ + bias + the adapters' terms.
   void forward(Ops& ops, const Pass& pass, Tensor y, const Input& input) const;
@@ -62,14 +62,6 @@ class Linear {
     uint64_t dropout_site = 0;     // tells its mask from every other adapter's
   };
 
-  // How u joins x, or du joins dy. Both are 0 if it does not.
-  struct Fold {
-    int64_t depth = 0;   // added to the inner dimension: u's columns, then zeros
-    int64_t margin = 0;  // those and the rest of the stride
-  };
-
-  static Fold fold_onto(int64_t width, const ModelSpec& spec, const Layout& layout);
-
   void declare_adapters(ParameterStore& store, const ModelSpec& spec, const std::string& scope, const Layout& layout);
   void project_down(Ops& ops, const Pass& pass, const Input& input) const;
   void project_up(Ops& ops, Tensor y, ConstTensor u) const;
@@ -84,8 +76,8 @@ class Linear {
   const Communicator& tensor_group_;
   Cut in_;
   bool input_needs_gradient_;
-  Fold x_fold_;
-  Fold dy_fold_;
+  int64_t x_margin_;   // where u joins x, or 0
+  int64_t dy_margin_;  // where du joins dy, or 0
   BaseWeight weight_;
   const Parameter* bias_ = nullptr;
   std::vector<Output> outputs_;
