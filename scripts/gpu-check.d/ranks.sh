@@ -19,17 +19,18 @@ check_collectives() {
   fi
 }
 
+# check_meshes METHOD
 check_meshes() {
-  local job=("${fast_fp32[@]}" "model.path=$golden_models/qwen3-mixed") mesh # it has a key head for each rank
-  if ! train_tiny one-gpu "${job[@]}"; then
-    fail "ranks: the run on one GPU: $(why_it_failed)"
+  local job=("method=$1" "${fast_fp32[@]}" "model.path=$golden_models/qwen3-mixed") mesh # it has a key head for each rank
+  if ! train_tiny "$1-one-gpu" "${job[@]}"; then
+    fail "ranks: the run on one GPU, $1: $(why_it_failed)"
     return
   fi
   for mesh in strategy=ddp strategy=fsdp tensor=2; do
-    if on_ranks 2 "$program" "${tiny_job[@]}" "${job[@]}" "parallel.$mesh" "output_dir=$work/runs/${mesh/=/-}"; then
-      compare "ranks: parallel.$mesh on 2 GPUs: differs from one GPU" "${mesh/=/-}" one-gpu 1e-4 1e-4
+    if on_ranks 2 "$program" "${tiny_job[@]}" "${job[@]}" "parallel.$mesh" "output_dir=$work/runs/$1-${mesh/=/-}"; then
+      compare "ranks: parallel.$mesh on 2 GPUs, $1: differs from one GPU" "$1-${mesh/=/-}" "$1-one-gpu" 1e-4 1e-4
     else
-      fail "ranks: parallel.$mesh on 2 GPUs: $(why_it_failed)"
+      fail "ranks: parallel.$mesh on 2 GPUs, $1: $(why_it_failed)"
     fi
   done
 }
@@ -45,6 +46,7 @@ stage_ranks() {
     skip "ranks: there are $count GPUs, but Open MPI's mpirun is not installed"
   else
     check_collectives "$count" on_ranks "$count"
-    check_meshes
+    check_meshes full
+    check_meshes lora
   fi
 }

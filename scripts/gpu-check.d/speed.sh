@@ -61,7 +61,7 @@ check_memory() {
 check_recipe() {
   local what="$preset, $1, 2 x $tokens tokens" name=speed-$1
   local job=("$root/configs/llama2_7b_$1.toml" "model.preset=$preset" dataset.format=synthetic "max_seq_len=$tokens"
-    batch_size=2 gradient_accumulation_steps=1 device=cuda "${fast_bf16[@]}")
+    batch_size=2 gradient_accumulation_steps=1 device=cuda dtype=bf16 cuda.matmul=cublaslt)
   run_timed "$name" "${job[@]}"
   if ! enough_steps "$name"; then
     if [[ $1 == full ]] && ((status == 2)) && grep -q 'this run needs' "$work/output"; then

@@ -15,13 +15,13 @@ compare_with_cpu() {
   fi
 }
 
-# A copy that overtakes a kernel, or a buffer reused too soon, changes some bit.
+# check_saving_memory RECOMPUTE METHOD. A copy that overtakes a kernel, or a buffer reused too soon, changes some bit.
 check_saving_memory() {
-  local what="training: full recomputation and both offloads" job=("${flash_bf16[@]}" deterministic=true)
-  if train_tiny keeping-all "${job[@]}" memory.recompute=none &&
-    train_tiny saving-memory "${job[@]}" memory.recompute=full memory.offload_activations=true \
+  local what="training: $1 recomputation and both offloads, $2" job=("method=$2" "${flash_bf16[@]}" deterministic=true)
+  if train_tiny "keeping-all-$2" "${job[@]}" memory.recompute=none &&
+    train_tiny "saving-memory-$2" "${job[@]}" "memory.recompute=$1" memory.offload_activations=true \
       memory.offload_optimizer=true; then
-    compare "$what: differs from a run without" saving-memory keeping-all 0 0
+    compare "$what: differs from a run without" "saving-memory-$2" "keeping-all-$2" 0 0
   else
     fail "$what: $(why_it_failed)"
   fi
@@ -40,5 +40,6 @@ stage_training() {
   compare_with_cpu "sliding window" fast_bf16 "model.path=$golden_models/mistral"
   compare_with_cpu "biases" fast_fp32 "model.path=$golden_models/llama-biases"
   compare_with_cpu "head norms" fast_fp32 "model.path=$golden_models/qwen3-mixed"
-  check_saving_memory
+  check_saving_memory full full
+  check_saving_memory selective lora # offloads tensors that have margins
 }

@@ -135,7 +135,7 @@ TEST_CASE("gpu-check: a sound host passes, with fallbacks made errors, and gets 
   CHECK(result.status == 0);
   check_contains(
       read_file(host.path("report")),
-      {"34 passed, 0 failed, 1 skipped", "bench: llama2-7b: 72 passed", "qlora: 2.00 times the peer", "loss by 5.0e-06",
+      {"38 passed, 0 failed, 1 skipped", "bench: llama2-7b: 72 passed", "qlora: 2.00 times the peer", "loss by 5.0e-06",
        "600 tokens/s", "0.75 times the tokens/s of LoRA", "the planned 1.0 MiB", "an overhead of 30.0 MiB",
        "each of the 90 kernels", "communicator of 4 are right; all_reduce has a bus bandwidth of 300 GB/s",
        "a stand-in GPU, locale=C."});
@@ -171,10 +171,10 @@ TEST_CASE("gpu-check: a run that differs from its reference fails") {
            " 1 failed"},
           {"training", {"WRONG=*=flash", "LOSS=2.01"}, "FAIL  training: lora, bf16, flash", " 2 failed"},
           {"training", {"WRONG=*golden/models*", "LOSS=2.01"}, "FAIL  training: sliding window", " 3 failed"},
-          {"training", {"WRONG=*offload_optimizer*", "LOSS=2.00001001"}, "FAIL  training: full recomp", " 1 failed"},
+          {"training", {"WRONG=*offload_optimizer*", "LOSS=2.00001001"}, "FAIL  training: full recomp", " 2 failed"},
           {"training", {"STEPS=3"}, "a missing or non-finite value", "0 passed"},
-          {"ranks", {"WRONG=parallel.tensor=2", "LOSS=2.001"}, "FAIL  ranks: parallel.tensor=2", " 1 failed"},
-          {"ranks", {"WRONG=parallel.strategy=*", "LOSS=2.001"}, "FAIL  ranks: parallel.strategy=fsdp", " 2 failed"}});
+          {"ranks", {"WRONG=parallel.tensor=2", "LOSS=2.001"}, "FAIL  ranks: parallel.tensor=2", " 2 failed"},
+          {"ranks", {"WRONG=parallel.strategy=*", "LOSS=2.001"}, "FAIL  ranks: parallel.strategy=fsdp", " 4 failed"}});
 }
 
 TEST_CASE("gpu-check: each other check fails when it should") {
