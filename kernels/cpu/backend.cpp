@@ -73,7 +73,7 @@ DeviceTraits cpu_traits(int threads) {
       .workspace_bytes = cpu::workspace_bytes(threads),
       .logits_bytes = 64 * kMiB,
       .reserve_bytes = 128 * kMiB + 256 * kKiB * threads,  // the program, a tokenizer, file buffers; and stacks
-      .folds_adapters = environment_flag("TEMPER_FOLD_ADAPTERS"),
+      .folds_adapters = environment_switch("TEMPER_FOLD_ADAPTERS"),
       .attention_workspace_bytes =
           [threads](const AttentionSize& size) { return cpu::attention_workspace_bytes(size, threads); },
   };

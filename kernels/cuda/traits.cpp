@@ -13,7 +13,7 @@ DeviceTraits cuda_traits() {
           .workspace_bytes = 32 * kMiB,  // what cuBLASLt's manual asks for on Hopper
           .logits_bytes = 256 * kMiB,
           .reserve_bytes = kReserveBytes,
-          .folds_adapters = environment_flag("TEMPER_FOLD_ADAPTERS", /*if_unset=*/true),
+          .folds_adapters = environment_switch("TEMPER_FOLD_ADAPTERS", /*if_unset=*/true),
           .attention_workspace_bytes = cuda::attention_workspace_bytes};
 }
 

@@ -10,6 +10,8 @@
 #include <numeric>
 #include <vector>
 
+#include "temper/core/error.hpp"
+
 namespace temper {
 namespace {
 
@@ -94,9 +96,18 @@ std::optional<std::string> environment(const char* name) {
   return value;
 }
 
-bool environment_flag(const char* name, bool if_unset) {
-  const std::string value = lowercase(environment(name).value_or(if_unset ? "1" : ""));
+bool environment_flag(const char* name) {
+  const std::string value = lowercase(environment(name).value_or(""));
   return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
+bool environment_switch(const char* name, bool if_unset) {
+  const std::optional<std::string> given = environment(name);
+  if (!given) return if_unset;
+  if (environment_flag(name)) return true;
+  const std::string value = lowercase(*given);
+  if (value == "0" || value == "off" || value == "no" || value == "false") return false;
+  throw InputError("{} is {}, and must be 0 or 1", name, quote(*given));
 }
 
 }  // namespace temper

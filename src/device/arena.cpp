@@ -33,7 +33,7 @@ Arena::~Arena() {
   if (base_ != nullptr) runtime_.release(base_);
 }
 
-bool Arena::isolation_requested() { return environment_flag("TEMPER_ISOLATE_TENSORS"); }
+bool Arena::isolation_requested() { return environment_switch("TEMPER_ISOLATE_TENSORS"); }
 
 Buffer Arena::allocate(Label label, Category category, DType dtype, Shape shape, int64_t margin) {
   const Shape room{shape.rows, shape.cols + margin};

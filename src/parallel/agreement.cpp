@@ -8,6 +8,7 @@
 
 #include "temper/core/error.hpp"
 #include "temper/core/numeric.hpp"
+#include "temper/core/text.hpp"
 #include "temper/parallel/world.hpp"
 
 namespace temper::world {
@@ -77,7 +78,10 @@ void expect_same_build() {
 }
 
 void expect_same_config(const Config& config) {
-  const std::string toml = to_toml(config);
+  // This variable changes the layout of sharded weights, and mpirun does not pass it to other machines unasked.
+  const std::string toml =
+      fmt::format("TEMPER_FOLD_ADAPTERS = {}\n{}", printable(environment("TEMPER_FOLD_ADAPTERS").value_or("unset")),
+                  to_toml(config));
   auto own = settings_in(toml);
   auto first = settings_in(text_of_rank_zero(toml, "rank 0's config"));
   for (const auto& setting : own) first.try_emplace(setting.first, "unset");

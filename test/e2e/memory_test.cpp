@@ -51,6 +51,14 @@ TEST_CASE("memory: no setting changes the result, and the plan is the largest st
   }
 }
 
+TEST_CASE("memory: a misspelt TEMPER_FOLD_ADAPTERS is refused") {
+  const ScopedEnvironment fold("TEMPER_FOLD_ADAPTERS", "ture");
+  const ProgramResult plan = run_program({"./train", "plan", "configs/llama2_7b_lora.toml", "model.preset=tiny",
+                                          "dataset.format=synthetic", "max_seq_len=16", "device=cpu"});
+  CHECK(plan.status == 2);
+  check_contains(plan.err, {"TEMPER_FOLD_ADAPTERS is \"ture\""});
+}
+
 TEST_CASE("memory: folded adapters give the result of separate ones, and the plan counts their margins") {
   TinyRun tiny;
   LlamaConfig model = kFiveLayers;

@@ -92,7 +92,7 @@ void push(cudaStream_t handle, Mark awaited, std::function<void()> work) {
 }
 
 [[gnu::destructor]] void print_counts() {
-  if (!environment_flag("TEMPER_SIM_COUNTS")) return;
+  if (!environment_switch("TEMPER_SIM_COUNTS")) return;
   fmt::print(stderr, "simulator: {} launches, {} host waits, {} overlapped uploads\n", counts().launches,
              counts().host_waits, counts().overlapped_uploads);
 }

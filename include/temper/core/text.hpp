@@ -27,7 +27,10 @@ std::optional<std::string> nearest(std::string_view word, std::span<const std::s
 // The variable's value, unless it is unset or empty.
 std::optional<std::string> environment(const char* name);
 
-// Whether the variable is 1, on, yes or true, in any letter case.
-bool environment_flag(const char* name, bool if_unset = false);
+// Whether the variable is 1, on, yes or true, in any letter case. This is how huggingface_hub reads its own.
+bool environment_flag(const char* name);
+
+// For our own variables: a value that is none of those, nor 0, off, no or false, is an InputError.
+bool environment_switch(const char* name, bool if_unset = false);
 
 }  // namespace temper

@@ -306,7 +306,7 @@ CublasLtApi open_cublaslt() {
   if (lt::next_fault == sim::LibraryFault::missing) throw LibraryError("the cuBLASLt stand-in was not found");
   return {.name = "cuBLASLt stand-in",
           .description = "cuBLASLt stand-in of the simulator",
-          .call_seconds = environment_flag("TEMPER_SIM_TIME_PRODUCTS") ? 0 : CublasLtApi{}.call_seconds,
+          .call_seconds = environment_switch("TEMPER_SIM_TIME_PRODUCTS") ? 0 : CublasLtApi{}.call_seconds,
           .create = [](cublasLtHandle_t* handle) { return lt::create(handle, lt::Handle{lt::next_fault}); },
           .destroy = lt::destroy<lt::Handle>,
           .status_name = lt::status_name,
