@@ -22,7 +22,7 @@ namespace {
 
 using cuda::ptx::FourMatrices;
 
-constexpr int kLanes = 32;
+constexpr int kWarpLanes = 32;
 
 int64_t conflicts = 0;
 bool fragments_misplaced = false;
@@ -35,11 +35,11 @@ bool is_aligned(const void* address, size_t bytes) { return reinterpret_cast<uin
 
 // Each lane brings its operands. The first to go on does the instruction for all, while the rest still wait.
 template <class Operands>
-void by_whole_warp(Operands& own, void (*instruction)(const std::array<Operands*, kLanes>&), Site site = {}) {
+void by_whole_warp(Operands& own, void (*instruction)(const std::array<Operands*, kWarpLanes>&), Site site = {}) {
   const uint64_t* posted = exchange_in_warp(~0U, reinterpret_cast<uintptr_t>(&own), site);
   if (own.done) return;
-  std::array<Operands*, kLanes> lanes{};
-  for (int lane = 0; lane < kLanes; ++lane) {
+  std::array<Operands*, kWarpLanes> lanes{};
+  for (int lane = 0; lane < kWarpLanes; ++lane) {
     demand(posted[lane] != ~uint64_t{0}, "mma and ldmatrix need all 32 lanes");
     lanes[lane] = reinterpret_cast<Operands*>(posted[lane]);
     lanes[lane]->done = true;
@@ -54,7 +54,7 @@ struct LoadOperands {
 };
 
 template <bool Transposed>
-void ldmatrix(const std::array<LoadOperands*, kLanes>& lanes) {
+void ldmatrix(const std::array<LoadOperands*, kWarpLanes>& lanes) {
   for (int m = 0; m < 4; ++m) {
     uint16_t matrix[8][8];
     unsigned banks = 0;  // a bit for every four
@@ -67,7 +67,7 @@ void ldmatrix(const std::array<LoadOperands*, kLanes>& lanes) {
     }
     conflicts += 8 - std::popcount(banks);
     const auto element = [&](int row, int col) -> uint32_t { return Transposed ? matrix[col][row] : matrix[row][col]; };
-    for (int lane = 0; lane < kLanes; ++lane) {
+    for (int lane = 0; lane < kWarpLanes; ++lane) {
       lanes[lane]->result.at[m] = element(lane / 4, lane % 4 * 2) | element(lane / 4, lane % 4 * 2 + 1) << 16;
     }
   }
@@ -86,10 +86,10 @@ float element_of(const uint32_t* registers, int i) {
 }
 
 // mma.m16n8k16.row.col:  C [16, 8] += A [16, 16] · B [16, 8]
-void mma(const std::array<MultiplyOperands*, kLanes>& lanes) {
+void mma(const std::array<MultiplyOperands*, kWarpLanes>& lanes) {
   float a[16][16];
   float b[16][8];
-  for (int lane = 0; lane < kLanes; ++lane) {
+  for (int lane = 0; lane < kWarpLanes; ++lane) {
     const int group = lane >> 2;
     const int in_group = lane % 4;
     if (fragments_misplaced) std::swap(lanes[lane]->a.at[1], lanes[lane]->a.at[2]);
@@ -107,7 +107,7 @@ void mma(const std::array<MultiplyOperands*, kLanes>& lanes) {
       for (int col = 0; col < 8; ++col) product[row][col] += a[row][k] * b[k][col];
     }
   }
-  for (int lane = 0; lane < kLanes; ++lane) {
+  for (int lane = 0; lane < kWarpLanes; ++lane) {
     for (int i = 0; i < 4; ++i) lanes[lane]->c[i] += product[(lane >> 2) + (i >= 2 ? 8 : 0)][lane % 4 * 2 + (i & 1)];
   }
 }
