@@ -25,7 +25,9 @@ LDLIBS += -fopenmp -ldl
 
 # The objects under $1 of the sources $2: one each, or with UNITY=1 one for each folder (mk/unity.mk).
 objects_of = $(if $(UNITY),$(call unity_objects,$1,$2),$(2:%=$1/%.o))
-unity_objects = $(foreach folder,$(sort $(dir $2)),$(eval $1/$(folder)unity.o: $(filter $(folder)%,$2))$1/$(folder)unity.o)
+unity_objects = $(foreach folder,$(sort $(dir $2)),$(call unit,$1/$(folder)unity.o,$(filter $(folder)%,$2)))
+# The object $1, made of the sources $2. Its prerequisites will not do as that list: an older build's .d file adds to them.
+unit = $(eval $1: $2)$(eval $1: private UNIT_SOURCES := $2)$1
 
 SOURCES := $(filter-out src/cli/main.cpp src/cli/version.cpp,$(wildcard src/*/*.cpp))
 OBJECTS := $(call objects_of,$(BUILD),$(SOURCES))

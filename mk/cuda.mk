@@ -49,8 +49,7 @@ say-cpu-only:
 
 endif
 
-# A CPU-only build makes no unit: one left by a CUDA build would bring in its sources, through its dependency file.
-CUDA_ALONE := $(filter $(if $(HAVE_CUDA),%.cu %/cudnn_graph.cpp,%),$(CUDA_SOURCES))
+CUDA_ALONE := $(filter %.cu %/cudnn_graph.cpp,$(CUDA_SOURCES))
 CUDA_OBJECTS := $(CUDA_ALONE:%=$(BUILD)/%.o) $(call objects_of,$(BUILD),$(filter-out $(CUDA_ALONE),$(CUDA_SOURCES)))
 OBJECTS += $(CUDA_OBJECTS)
 

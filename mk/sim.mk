@@ -16,7 +16,8 @@ SIM_MODULES := src/device src/parallel src/model
 SIM_KERNELS := $(filter %.cu,$(CUDA_SOURCES))
 SIM_HOST_CODE := $(filter-out $(SIM_REPLACED) %.cu,$(CUDA_SOURCES)) $(wildcard $(SIM_MODULES:%=%/*.cpp))
 SIM_OBJECTS := $(patsubst %,$(SIM)/%.o,$(filter-out %_test.cpp,$(wildcard test/sim/*.cpp)) $(SIM_STANDINS)) \
-  $(if $(UNITY),$(SIM)/kernels.o,$(SIM_KERNELS:%=$(SIM)/%.o)) $(call objects_of,$(SIM),$(SIM_HOST_CODE)) \
+  $(if $(UNITY),$(call unit,$(SIM)/kernels.o,$(SIM_KERNELS)),$(SIM_KERNELS:%=$(SIM)/%.o)) \
+  $(call objects_of,$(SIM),$(SIM_HOST_CODE)) \
   $(filter-out $(foreach module,$(SIM_MODULES),$(BUILD)/$(module)/%) $(CUDA_OBJECTS),$(OBJECTS))
 SIM_TESTS := $(call objects_of,$(SIM),$(filter %.cpp,$(SIM_TEST_SOURCES))) \
   $(patsubst %,$(SIM)/%.o,$(filter %.cu,$(SIM_TEST_SOURCES)))
