@@ -6,6 +6,7 @@
 #include <map>
 
 #include "temper/cuda/timing.hpp"
+#include "temper/model/llama.hpp"
 
 namespace temper::bench {
 namespace {
@@ -13,7 +14,6 @@ namespace {
 constexpr int64_t kFewestSamples = 3;
 constexpr int64_t kMostSamples = 51;  // many more would make numbers subnormal where a call works in place
 constexpr int64_t kMostCopies = 8192;
-constexpr int64_t kLogitRowMultiple = 64;
 
 // A CPU op is done when it returns.
 class HostLapTimer final : public LapTimer {
@@ -35,8 +35,7 @@ class HostLapTimer final : public LapTimer {
 
 Sizes sizes_of(const LlamaConfig& model, const Conditions& c, const DeviceTraits& traits) {
   const int64_t rows = round_up(c.examples * c.length, traits.row_multiple);
-  const int64_t multiples = traits.logits_bytes / (model.vocabulary * size_of(c.dtype) * kLogitRowMultiple);
-  return {model, c.examples, c.length, rows, std::min(rows, std::max<int64_t>(multiples, 1) * kLogitRowMultiple)};
+  return {model, c.examples, c.length, rows, logits_chunk_shape(traits, rows, model.vocabulary, c.dtype).rows};
 }
 
 // A sample is one call on each copy. The device is not waited for between samples, so its queue stays full.

@@ -20,6 +20,12 @@ const Parameter& declare_token_table(ParameterStore& store, const ModelSpec& spe
 
 }  // namespace
 
+Shape logits_chunk_shape(const DeviceTraits& traits, int64_t rows, int64_t vocabulary, DType dtype) {
+  const int64_t width = round_up(vocabulary, kLogitsMultiple);
+  const int64_t fitting = traits.logits_bytes / (width * size_of(dtype)) / kChunkMultiple * kChunkMultiple;
+  return {std::min(rows, std::max(fitting, kChunkMultiple)), width};
+}
+
 Llama::Llama(Ops& ops, ModelSpec spec, const Mesh& mesh, const StoreOptions& weights,
              const ActivationPolicy& activations)
     : ops_(ops), spec_(std::move(spec)), policy_(activations), store_(ops, mesh, spec_.dtype, weights) {
@@ -117,9 +123,8 @@ Cut Llama::own_targets(const Pass& pass) const {
 
 // Sized by rows and not by targets, so that a pass's memory depends on its length alone.
 Shape Llama::logits_chunk(const Pass& pass) const {
-  const int64_t width = round_up(spec_.llama.vocabulary, kLogitsMultiple);
-  const int64_t fitting = ops_.traits().logits_bytes / (width * size_of(spec_.dtype)) / kChunkMultiple * kChunkMultiple;
-  return {std::min(ceil_div(pass.rows(), store_.mesh().tensor.size()), std::max(fitting, kChunkMultiple)), width};
+  const int64_t own_rows = ceil_div(pass.rows(), store_.mesh().tensor.size());
+  return logits_chunk_shape(ops_.traits(), own_rows, spec_.llama.vocabulary, spec_.dtype);
 }
 
 // The loss of logits = norm(x) · headᵀ, and dres = its gradient. Only rows with a target get logits, a chunk at a time,

@@ -9,6 +9,9 @@ namespace temper {
 inline constexpr const char* kEmbeddingTensor = "model.embed_tokens.weight";
 inline constexpr const char* kHeadTensor = "lm_head.weight";
 
+// The logits that exist at once, of `rows` in all. Columns past the vocabulary are padding.
+Shape logits_chunk_shape(const DeviceTraits& traits, int64_t rows, int64_t vocabulary, DType dtype);
+
 // The whole model. It never asks which device it is on.
 class Llama {
  public:
