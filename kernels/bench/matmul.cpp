@@ -1,5 +1,6 @@
 // The products of each linear layer, and an adapter's.
 #include "kernels/bench/catalog.hpp"
+#include "temper/model/linear.hpp"
 
 namespace temper::bench {
 namespace {
@@ -47,43 +48,64 @@ void bench_product(Trial& t, const Product& p) {
   });
 }
 
+struct NamedLayer {
+  const char* name;
+  int64_t adapters;  // that LoRA on every target folds into it
+  Layer (*of)(const Sizes&);
+};
+
+const NamedLayer kLayers[] = {{"qkv", 3,
+                               [](const Sizes& s) -> Layer {
+                                 return {s.rows, s.model.hidden, s.model.heads.qkv_width()};
+                               }},
+                              {"output", 1,
+                               [](const Sizes& s) -> Layer {
+                                 return {s.rows, s.model.heads.query_width(), s.model.hidden};
+                               }},
+                              {"gate_up", 2,
+                               [](const Sizes& s) -> Layer {
+                                 return {s.rows, s.model.hidden, 2 * s.model.intermediate};
+                               }},
+                              {"down", 1,
+                               [](const Sizes& s) -> Layer {
+                                 return {s.rows, s.model.intermediate, s.model.hidden};
+                               }},
+                              {"head", 0,
+                               [](const Sizes& s) -> Layer {
+                                 return {s.logit_rows, s.model.hidden, s.model.vocabulary};
+                               }},
+                              {"lora_a", 0,
+                               [](const Sizes& s) -> Layer {
+                                 return {s.rows, s.model.hidden, kAdapterRank};
+                               }},
+                              {"lora_b", 0, [](const Sizes& s) -> Layer {
+                                 return {s.rows, kAdapterRank, s.model.hidden};
+                               }}};
+
+struct NamedProduct {
+  const char* name;
+  Product (Layer::*of)() const;
+  bool folded = false;
+};
+
+constexpr NamedProduct kProducts[] = {{"y", &Layer::forward},
+                                      {"dx", &Layer::input_gradient},
+                                      {"dw", &Layer::weight_gradient},
+                                      {"folded_y", &Layer::forward, true},
+                                      {"folded_dx", &Layer::input_gradient, true}};
+
 }  // namespace
 
 void list_matmul(Catalog& catalog) {
-  const std::pair<const char*, Layer (*)(const Sizes&)> layers[] = {
-      {"qkv",
-       [](const Sizes& s) {
-         return Layer{s.rows, s.model.hidden, s.model.heads.qkv_width()};
-       }},
-      {"output",
-       [](const Sizes& s) {
-         return Layer{s.rows, s.model.heads.query_width(), s.model.hidden};
-       }},
-      {"gate_up",
-       [](const Sizes& s) {
-         return Layer{s.rows, s.model.hidden, 2 * s.model.intermediate};
-       }},
-      {"down",
-       [](const Sizes& s) {
-         return Layer{s.rows, s.model.intermediate, s.model.hidden};
-       }},
-      {"head",
-       [](const Sizes& s) {
-         return Layer{s.logit_rows, s.model.hidden, s.model.vocabulary};
-       }},
-      {"lora_a",
-       [](const Sizes& s) {
-         return Layer{s.rows, s.model.hidden, kAdapterRank};
-       }},
-      {"lora_b", [](const Sizes& s) {
-         return Layer{s.rows, kAdapterRank, s.model.hidden};
-       }}};
-  const std::pair<const char*, Product (Layer::*)() const> products[] = {
-      {"y", &Layer::forward}, {"dx", &Layer::input_gradient}, {"dw", &Layer::weight_gradient}};
-  for (const auto& layer : layers) {
-    for (const auto& product : products) {
-      catalog.push_back({"matmul", fmt::format("{}.{}", layer.first, product.first),
-                         [=](Trial& t, const Sizes& s) { bench_product(t, (layer.second(s).*product.second)()); }});
+  for (const NamedLayer& layer : kLayers) {
+    for (const NamedProduct& product : kProducts) {
+      if (product.folded && layer.adapters == 0) continue;
+      const auto body = [=](Trial& t, const Sizes& s) {
+        Product p = (layer.of(s).*product.of)();
+        if (product.folded) p.k = folded_depth(p.k, layer.adapters * kAdapterRank, t.dtype());
+        bench_product(t, p);
+      };
+      catalog.push_back({"matmul", fmt::format("{}.{}", layer.name, product.name), body});
     }
   }
 }

@@ -1,8 +1,10 @@
 // Ops that stream weights, each at the size of one of the MLP's matrices.
+#include <algorithm>
 #include <numeric>
 
 #include "kernels/bench/catalog.hpp"
 #include "temper/check/references.hpp"
+#include "temper/device/moment_code.hpp"
 #include "temper/device/nf4.hpp"
 
 namespace temper::bench {
@@ -63,6 +65,66 @@ void bench_adamw(Trial& t, const Sizes& s) {
   expect_part("weight", weight, &check::AdamWElement::weight, 0);
   expect_part("m", m, &check::AdamWElement::m, 16);
   expect_part("v", v, &check::AdamWElement::v, 32);
+  t.expect_rows("gradient", gradient, [](int64_t /*row*/, int64_t /*col*/) { return check::exactly(0); });
+}
+
+Tensor zero_bytes(Trial& t, Shape shape) {
+  const Tensor bytes = t.output(DType::u8, shape);
+  t.ops().fill({bytes.data(), DType::f32, {1, bytes.bytes() / size_of(DType::f32)}}, 0);
+  return bytes;
+}
+
+// What a monotonic `rounding` can make of the numbers that `x` allows.
+template <class Rounding>
+Expected rounded_by(Expected x, Rounding rounding) {
+  const double low = rounding(static_cast<float>(x.value - x.slack));
+  const double high = rounding(static_cast<float>(x.value + x.slack));
+  return {(low + high) / 2, std::abs(high - low) / 2};
+}
+
+// The first step with 8-bit moments, with a row for each of their blocks. The op table checks MomentCode itself.
+void bench_adamw_in_bytes(Trial& t, const Sizes& s) {
+  const AdamWSettings settings{1e-3, 0.9, 0.999, 1e-8, 0.01, 1, 1};
+  const AdamWUpdate update(settings, t.next_key(), 0);
+  const Shape shape{s.mlp_weight().elements() / kMomentBlock, kMomentBlock};
+  const Tensor weight = t.random(shape, kWeightBound);
+  const Tensor m = zero_bytes(t, shape);
+  const Tensor v = zero_bytes(t, shape);
+  const Tensor scales = t.random(DType::f32, {shape.rows, 2}, 0, 1);
+  const Tensor gradient = t.random(DType::f32, shape);
+  const Tensor squared_norm = t.random(DType::f32, {1, 1}, 1, 16);
+  const Indices rows = sample_of(shape.rows);
+  const Values old_weight = t.rows(weight);
+  const Values g = t.rows(gradient);
+  const double norm = t.read(squared_norm)[0];
+  t.run([=](Ops& ops, Copy& at) {
+    ops.adamw({at(weight).flat(), {}, at(m).flat(), at(v).flat(), at(gradient).flat(), at(scales)}, squared_norm,
+              update);
+  });
+
+  const auto want = [&](int64_t n, int64_t i) {
+    return check::reference_adamw(settings, norm, old_weight(n, i), 0, 0, g(n, i));
+  };
+  const auto noise = [&](int64_t n, int64_t i) { return update.noise(rows[n] * shape.cols + i); };
+  t.expect_rows("weight", weight, [&](int64_t n, int64_t i) {
+    return t.dtype() == DType::f32 ? want(n, i).weight : check::rounded_with_noise(want(n, i).weight, noise(n, i));
+  });
+  t.expect_rows("scales", scales, [&](int64_t n, int64_t column) {
+    const auto size = [&](int64_t i) { return std::abs(g(n, i)); };
+    const check::AdamWElement largest = want(n, std::ranges::max(all_of(shape.cols), {}, size));
+    return rounded_by(column == 0 ? largest.m : largest.v, [&](float x) {
+      const MomentCode code = MomentCode::reaching(magnitude_bits(x), magnitude_bits(x));
+      return column == 0 ? code.m_scale() : code.v_scale();
+    });
+  });
+  const Values new_scales = t.rows(scales);
+  const auto code = [&](int64_t n) { return MomentCode(new_scales.at(n, 0), new_scales.at(n, 1)); };
+  t.expect_rows("m", m, [&](int64_t n, int64_t i) {
+    return rounded_by(want(n, i).m, [&](float x) { return code(n).encode_m(x, noise(n, i)); });
+  });
+  t.expect_rows("v", v, [&](int64_t n, int64_t i) {
+    return rounded_by(want(n, i).v, [&](float x) { return code(n).encode_v(x, g.at(n, i), noise(n, i)); });
+  });
   t.expect_rows("gradient", gradient, [](int64_t /*row*/, int64_t /*col*/) { return check::exactly(0); });
 }
 
@@ -134,6 +196,7 @@ void list_weights(Catalog& catalog) {
   catalog.insert(catalog.end(), {{"fill_uniform", "", bench_fill_uniform},
                                  {"add_sum", "", bench_add_sum},
                                  {"adamw", "", bench_adamw},
+                                 {"adamw", "8bit", bench_adamw_in_bytes},
                                  {"nf4_quantize", "", bench_nf4_quantize},
                                  {"nf4_nest_scales", "", bench_nf4_nest_scales},
                                  {"nf4_dequantize", "", bench_nf4_dequantize}});

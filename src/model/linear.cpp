@@ -55,7 +55,7 @@ bool folds_backward(const ParameterStore& store, const ModelSpec& spec) {
 // What a fold adds to an inner dimension of `width`: the ranks, then zeros.
 int64_t margin_of(int64_t width, const ModelSpec& spec, const Linear::Layout& layout) {
   const int64_t ranks = summed_ranks(layout, spec.lora.value());
-  return ranks == 0 ? 0 : round_up(width + ranks, kStrideBytes / size_of(spec.dtype)) - width;
+  return ranks == 0 ? 0 : folded_depth(width, ranks, spec.dtype) - width;
 }
 
 // [x | u | zeros], `depth` columns wider than x, made in x's margin.
@@ -67,6 +67,10 @@ ConstTensor side_by_side(Ops& ops, Tensor x, ConstTensor u, int64_t depth) {
 }
 
 }  // namespace
+
+int64_t folded_depth(int64_t depth, int64_t ranks, DType dtype) {
+  return round_up(depth + ranks, kStrideBytes / size_of(dtype));
+}
 
 Linear::Linear(ParameterStore& store, const ModelSpec& spec, std::string_view name, const std::string& scope,
                const Layout& layout)

@@ -226,8 +226,8 @@ void add_past_first_row_or_end(Tensor t) {
   }
 }
 
-// Runs the op's last benchmark on a tiny model, sabotaging that op alone. Returns why it failed, if it did.
-std::string sabotaged_benchmark(std::string_view op, DType dtype, const Sabotage& sabotage) {
+// Runs it on a tiny model, sabotaging its own op alone. Returns why it failed, if it did.
+std::string sabotaged_benchmark(const bench::Benchmark& benchmark, DType dtype, const Sabotage& sabotage) {
   struct LatestOp final : RangeListener {
     void begin(const RangeInfo& range) override { name = range.name; }
     void end() override {}
@@ -236,13 +236,10 @@ std::string sabotaged_benchmark(std::string_view op, DType dtype, const Sabotage
   Backend backend = open_cpu_backend(1);
   backend.kernels =
       std::make_unique<SabotagedKernels>(std::move(backend.kernels), [&](const Outputs& outputs, ConstTensor input) {
-        if (latest.name == op) sabotage(outputs, input);
+        if (latest.name == benchmark.op) sabotage(outputs, input);
       });
-  const bench::Catalog catalog = bench::every_benchmark();
-  const auto benchmark = std::ranges::find(catalog.rbegin(), catalog.rend(), op, &bench::Benchmark::op);
-  REQUIRE_MESSAGE(benchmark != catalog.rend(), "kernels/bench has no benchmark of this op");
   try {
-    bench::measure(backend, *benchmark, llama_preset("tiny"), {.dtype = dtype, .examples = 2, .length = 17});
+    bench::measure(backend, benchmark, llama_preset("tiny"), {.dtype = dtype, .examples = 2, .length = 17});
     return "";
   } catch (const RunError& error) {
     return error.what();
@@ -264,10 +261,18 @@ void skew_every_element(Tensor t) {
 
 }  // namespace
 
-TEST_CASE("bench: every op has a benchmark, which fails if any of its outputs is wrong") {
+TEST_CASE("bench: every op has a benchmark") {
+  const bench::Catalog catalog = bench::every_benchmark();
   for (const OpOutputs& row : kOpOutputs) {
+    INFO(row.op);
+    CHECK(std::ranges::count(catalog, row.op, &bench::Benchmark::op) > 0);
+  }
+}
+
+TEST_CASE("bench: each benchmark fails if any of its outputs is wrong") {
+  for (const bench::Benchmark& benchmark : bench::every_benchmark()) {
     for (const DType dtype : {DType::f32, DType::bf16}) {
-      INFO(row.op, ", ", name_of(dtype));
+      INFO(benchmark.op, " ", benchmark.variant, ", ", name_of(dtype));
       std::vector<size_t> given;
       const auto note_outputs = [&](const Outputs& out, ConstTensor) {
         given.clear();
@@ -275,19 +280,20 @@ TEST_CASE("bench: every op has a benchmark, which fails if any of its outputs is
           if (out[i]) given.push_back(i);
         }
       };
-      CHECK(sabotaged_benchmark(row.op, dtype, note_outputs) == "");
+      CHECK(sabotaged_benchmark(benchmark, dtype, note_outputs) == "");
       CHECK(!given.empty());
       for (const size_t i : given) {
         INFO("output ", i);
         const auto skew = [&](const Outputs& out, ConstTensor) { skew_every_element(out[i]); };
-        testing::check_contains(sabotaged_benchmark(row.op, dtype, skew), {"] is ", ", not "});
+        testing::check_contains(sabotaged_benchmark(benchmark, dtype, skew), {"] is ", ", not "});
       }
     }
   }
 }
 
 TEST_CASE("bench: an element outside the sample that is never written fails") {
-  const std::string failure = sabotaged_benchmark("matmul", DType::f32, [](const Outputs& out, ConstTensor) {
+  const bench::Benchmark product = bench::every_benchmark().front();
+  const std::string failure = sabotaged_benchmark(product, DType::f32, [](const Outputs& out, ConstTensor) {
     out[0].as<float>()[out[0].cols()] = std::nanf("");  // the second row is in no large sample
   });
   testing::check_contains(failure, {"c has an element that is not finite"});

@@ -9,6 +9,9 @@
 
 namespace temper {
 
+// A product's inner dimension, once adapters with so many ranks in all are folded into it: see Linear.
+int64_t folded_depth(int64_t depth, int64_t ranks, DType dtype);
+
 // One or more projections of the same input, stacked into one matrix W. With LoRA, each targeted projection i adds
 // scale · dropout(x) · Aᵢᵀ · Bᵢᵀ to its columns of the output.
 //
