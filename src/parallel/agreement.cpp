@@ -49,6 +49,11 @@ std::string build_id() {
   return id.empty() ? fmt::format("of {} bytes", fs::file_size("/proc/self/exe")) : id;
 }
 
+// A line like to_toml()'s, with one spelling for each meaning. None if the variable is unset.
+std::string switch_as_setting(const char* name) {
+  return environment(name) ? fmt::format("{} = {:d}\n", name, environment_switch(name)) : "";
+}
+
 // Reads what to_toml() writes: a table's name or one key on each line.
 std::map<std::string, std::string> settings_in(const std::string& toml) {
   std::map<std::string, std::string> settings;
@@ -79,9 +84,7 @@ void expect_same_build() {
 
 void expect_same_config(const Config& config) {
   // This variable changes the layout of sharded weights, and mpirun does not pass it to other machines unasked.
-  const std::string toml =
-      fmt::format("TEMPER_FOLD_ADAPTERS = {}\n{}", printable(environment("TEMPER_FOLD_ADAPTERS").value_or("unset")),
-                  to_toml(config));
+  const std::string toml = switch_as_setting("TEMPER_FOLD_ADAPTERS") + to_toml(config);
   auto own = settings_in(toml);
   auto first = settings_in(text_of_rank_zero(toml, "rank 0's config"));
   for (const auto& setting : own) first.try_emplace(setting.first, "unset");

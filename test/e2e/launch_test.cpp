@@ -81,7 +81,7 @@ TEST_CASE("launch: an error on every rank is printed once, and one rank's has it
 TEST_CASE("launch: ranks with different configs or builds are refused" * skip_without_mpirun()) {
   const TinyRun tiny;
   const Words first = patient_mpirun(1) + training_words(tiny) + Words{"threads=1", ":", "-np", "1"};
-  const ProgramResult job = run_program(first + Words{"env", "TEMPER_FOLD_ADAPTERS=1"} + training_words(tiny) +
+  const ProgramResult job = run_program(first + Words{"env", "TEMPER_FOLD_ADAPTERS=On"} + training_words(tiny) +
                                         Words{"threads=2", "max_steps=1", "lora.rank=4"});
   expect_one_error(job, 2,
                    {"TEMPER_FOLD_ADAPTERS is 1 here, but unset on rank 0", "lora.rank is 4 here, but 8 on rank 0",
