@@ -69,8 +69,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   QueryGradientTiles<D>& tiles = *dynamic_shared<QueryGradientTiles<D>>();
   const OwnRows<Side::queries> own(pass);
   if (own.count == 0) return;
-  const int first = own.first + static_cast<int>(warp()) * kRows;
-  const int count = own.first + own.count - first;
+  const auto [first, count] = own.of_warp<kRows>();
   const int own_col = own.head * D;
   const int key_col = own.head / pass.heads.group() * D;
   const auto start_step = [&](int turn, int key) {
@@ -129,8 +128,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   KeyGradientTiles<D>& tiles = *dynamic_shared<KeyGradientTiles<D>>();
   const OwnRows<Side::keys> own(pass);
   if (own.count == 0) return;
-  const int first = own.first + static_cast<int>(warp()) * kRows;
-  const int count = own.first + own.count - first;
+  const auto [first, count] = own.of_warp<kRows>();
   const int own_col = own.head * D;
   const auto keys = warp_rows<kRows>(tiles.k);
   const auto values = warp_rows<kRows>(tiles.v);

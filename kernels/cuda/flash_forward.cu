@@ -96,8 +96,7 @@ __global__ void __launch_bounds__(kForwardThreads, 1) flash_forward_kernel(Outpu
   ForwardTiles<D>& tiles = *dynamic_shared<ForwardTiles<D>>();
   const OwnRows<Side::queries> own(pass);
   if (own.count == 0) return;
-  const int first = own.first + static_cast<int>(warp()) * kWarpQueries;
-  const int count = own.first + own.count - first;
+  const auto [first, count] = own.of_warp<kWarpQueries>();
   const int key_col = own.head / pass.heads.group() * D;
   const auto queries = warp_rows<kWarpQueries>(tiles.q);
   const auto start_step = [&](int turn, int key) {

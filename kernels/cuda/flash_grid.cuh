@@ -58,6 +58,11 @@ struct Pass {
 
 enum class Side : uint8_t { queries, keys };
 
+struct WarpSpan {
+  int first;
+  int count;  // the rows that the block has from `first` on: 0 or less past its end
+};
+
 // The rows that this block owns. blockIdx is (slot, head), with the head changing fastest.
 template <Side Own>
 struct OwnRows {
@@ -84,6 +89,13 @@ struct OwnRows {
     count = turn < tiles ? min(end - first, kOwnRows) : 0;
     first_other = Own == Side::queries ? max(start, first - pass.reach + 1) : first;
     end_other = Own == Side::queries ? first + count : min(end, first + count + pass.reach - 1);
+  }
+
+  // Where each warp takes `Rows` of them, in order.
+  template <int Rows>
+  __device__ WarpSpan of_warp() const {
+    const int warp_first = first + static_cast<int>(warp()) * Rows;
+    return {warp_first, first + count - warp_first};
   }
 
   int head;
