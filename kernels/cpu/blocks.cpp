@@ -36,7 +36,10 @@ TEMPER_INLINE void transpose_square(Out to, In from, int rows, int cols) {
 }
 
 // Steps of k between calls for the memory ahead: a few hundred cycles.
-constexpr int64_t kFetchInterval = kLanes == 16 ? 16 : 48;
+constexpr int64_t kFetchInterval = kLanes == 16 ? 16 : 64;
+
+// Beside a small tile the loop's own instructions count, the more so on a core that another thread shares.
+constexpr int kUnrolledSteps = kRegisters == 16 ? 4 : 1;
 
 // With AVX-512 a panel streams from the L2 cache faster than the hardware foresees, so it is asked for this far ahead.
 constexpr int64_t kPanelLead = 8 * kTileCols;
@@ -50,63 +53,109 @@ struct Fetcher {
   int64_t lines_at_a_time;
 };
 
-// Bound by the multiply-add units: each step of k loads kVectors + kRows values for kVectors · kRows of them.
+// A tile of the output, in registers.
 template <int kRows, int kVectors>
-void multiply_tile(float* c, int64_t c_stride, const float* a, const float* b, const Product& product, int last_lanes,
-                   Fetcher& fetcher) {
-  const int64_t a_row = product.a.row_stride;
-  const int64_t a_step = product.a.depth_stride;
-  const int64_t b_step = product.b.depth_stride;
-
-  Vec sums[kRows][kVectors];
+class Tile {
+ public:
+  TEMPER_INLINE Tile(float* c, int64_t stride) : c_(c), stride_(stride) {
 #pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) sums[i][j] = Vec{};
-  }
-#pragma GCC unroll 1
-  for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 4
-    for (int64_t j = 0; j < int64_t{kVectors} * kLanes; j += 16) __builtin_prefetch(c + i * c_stride + j, 1);
-  }
-
-  for (int64_t left_to_do = product.depth; left_to_do > 0; left_to_do -= kFetchInterval) {
-    if (fetcher.lines_at_a_time > 0) fetcher.fetch();
-    for (int64_t k = std::min(kFetchInterval, left_to_do); k > 0; --k, a += a_step, b += b_step) {
-      Vec right[kVectors];
+    for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
       for (int64_t j = 0; j < kVectors; ++j) {
-        right[j] = load(b + j * kLanes);
-        if (kLanes == 16) __builtin_prefetch(b + kPanelLead + j * kLanes);
-      }
-#pragma GCC unroll 8
-      for (int i = 0; i < kRows; ++i) {
-        const Vec left = splat(a[i * a_row]);
-#pragma GCC unroll 4
-        for (int j = 0; j < kVectors; ++j) sums[i][j] = mul_add(left, right[j], sums[i][j]);
+        sums_[i][j] = Vec{};
+        if (j * kLanes % 16 == 0) __builtin_prefetch(c + i * stride + j * kLanes, 1);
       }
     }
   }
 
-  const Vec scale = splat(product.scale);
-  const bool accumulate = product.accumulate;
-#pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i, c += c_stride) {
+  // One step of k. Bound by the multiply-add units: it loads kVectors + kRows values for kVectors · kRows of them.
+  TEMPER_INLINE void add(const float* a, int64_t a_row_stride, const float* b) {
+    Vec right[kVectors];
 #pragma GCC unroll 4
     for (int64_t j = 0; j < kVectors; ++j) {
-      const int lanes = j + 1 < kVectors ? kLanes : last_lanes;
-      store(c + j * kLanes, mul_add(sums[i][j], scale, accumulate ? load(c + j * kLanes, lanes) : Vec{}), lanes);
+      right[j] = load(b + j * kLanes);
+      if (kLanes == 16) __builtin_prefetch(b + kPanelLead + j * kLanes);
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+      const Vec left = splat(a[i * a_row_stride]);
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) sums_[i][j] = mul_add(left, right[j], sums_[i][j]);
+    }
+  }
+
+  TEMPER_INLINE void write(Vec scale, bool accumulate, int last_lanes) const {
+    float* c = c_;
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i, c += stride_) {
+#pragma GCC unroll 4
+      for (int64_t j = 0; j < kVectors; ++j) {
+        const int lanes = j + 1 < kVectors ? kLanes : last_lanes;
+        store(c + j * kLanes, mul_add(sums_[i][j], scale, accumulate ? load(c + j * kLanes, lanes) : Vec{}), lanes);
+      }
+    }
+  }
+
+ private:
+  float* c_;
+  int64_t stride_;
+  Vec sums_[kRows][kVectors];
+};
+
+// Tiles of one size, side by side.
+struct Strip {
+  int64_t row;
+  int64_t first_panel;
+  int64_t panels;
+  int last_lanes;  // of a tile's last vector
+};
+
+// The layout of the large products, whose steps are worth having as constants.
+bool is_packed(const Product& product) { return product.a.depth_stride == 1 && product.b.depth_stride == kTileCols; }
+
+template <int kRows, int kVectors, bool kPacked = false>
+void multiply_strip(const Out& c, const Product& product, const Strip& strip, Fetcher& fetcher) {
+  const int64_t a_row = product.a.row_stride;
+  const int64_t a_step = kPacked ? 1 : product.a.depth_stride;
+  const int64_t b_step = kPacked ? kTileCols : product.b.depth_stride;
+  const float* const first_a = product.a.data + strip.row * a_row;
+  float* const first_c = c.floats() + strip.row * c.stride;
+
+  for (int64_t panel = strip.first_panel; panel < strip.first_panel + strip.panels; ++panel) {
+    const float* a = first_a;
+    const float* b = product.b.data + panel * product.b.panel_stride;
+    Tile<kRows, kVectors> tile(first_c + panel * kTileCols, c.stride);
+    for (int64_t left_to_do = product.depth; left_to_do > 0; left_to_do -= kFetchInterval) {
+      if (fetcher.lines_at_a_time > 0) fetcher.fetch();
+#pragma GCC unroll kUnrolledSteps
+      for (int64_t k = std::min(kFetchInterval, left_to_do); k > 0; --k, a += a_step, b += b_step)
+        tile.add(a, a_row, b);
+    }
+
+    // Whole tiles are written with no test between their stores.
+    const Vec scale = splat(product.scale);
+    if (strip.last_lanes < kLanes) {
+      tile.write(scale, product.accumulate, strip.last_lanes);
+    } else if (product.accumulate) {
+      tile.write(scale, true, kLanes);
+    } else {
+      tile.write(scale, false, kLanes);
     }
   }
 }
 
 template <size_t... kIndex>
-constexpr auto list_tiles(std::index_sequence<kIndex...> /*indices*/) {
-  return std::array{&multiply_tile<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
+constexpr auto list_strips(std::index_sequence<kIndex...> /*indices*/) {
+  return std::array{&multiply_strip<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
 }
 
 // By rows, then by vectors.
-constexpr auto kTiles = list_tiles(std::make_index_sequence<size_t{kTileRows} * kTileVectors>());
+constexpr auto kStrips = list_strips(std::make_index_sequence<size_t{kTileRows} * kTileVectors>());
+
+auto strip_kernel(const Product& product, int64_t rows, int64_t vectors) {
+  const bool fastest = rows == kTileRows && vectors == kTileVectors && is_packed(product);
+  return fastest ? &multiply_strip<kTileRows, kTileVectors, true> : kStrips[(rows - 1) * kTileVectors + vectors - 1];
+}
 
 // Runs body(to, from) with the types known to the compiler in the cases that feed a product.
 template <class Body>
@@ -158,15 +207,15 @@ void multiply_block(const Out& c, const Product& product, Lookahead first, Looka
   const int64_t fetches = ceil_div(product.shape.rows, kTileRows) * ceil_div(product.shape.cols, kTileCols) *
                           ceil_div(product.depth, kFetchInterval);
   Fetcher fetcher{first, second, ceil_div(first.lines() + second.lines(), fetches)};
+  const int64_t whole_panels = product.shape.cols / kTileCols;
+  const auto rest = static_cast<int>(product.shape.cols % kTileCols);
   for (int64_t row = 0; row < product.shape.rows; row += kTileRows) {
     const int64_t rows = std::min<int64_t>(kTileRows, product.shape.rows - row);
-    const float* a = product.a.data + row * product.a.row_stride;
-    const float* b = product.b.data;
-    for (int64_t col = 0; col < product.shape.cols; col += kTileCols, b += product.b.panel_stride) {
-      const int64_t last = std::min(kTileCols, product.shape.cols - col) - 1;
-      kTiles[(rows - 1) * kTileVectors + last / kLanes](c.floats() + row * c.stride + col, c.stride, a, b, product,
-                                                        static_cast<int>(last % kLanes) + 1, fetcher);
-    }
+    if (whole_panels > 0)
+      strip_kernel(product, rows, kTileVectors)(c, product, {row, 0, whole_panels, kLanes}, fetcher);
+    if (rest == 0) continue;
+    const Strip last{row, whole_panels, 1, (rest - 1) % kLanes + 1};
+    strip_kernel(product, rows, ceil_div(rest, kLanes))(c, product, last, fetcher);
   }
 }
 

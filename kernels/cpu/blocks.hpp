@@ -42,14 +42,18 @@ class Lookahead {
   }
 
   TEMPER_INLINE void fetch(int64_t lines) {
-    for (lines = std::min(lines, lines_); lines > 0; --lines, --lines_) {
-      __builtin_prefetch(row_ + offset_, 0, 2);
-      offset_ += kLine;
-      if (offset_ == row_bytes_) {
-        offset_ = 0;
+    lines = std::min(lines, lines_);
+    lines_ -= lines;
+    int64_t offset = offset_;  // in a register
+    for (; lines > 0; --lines) {
+      __builtin_prefetch(row_ + offset, 0, 2);
+      offset += kLine;
+      if (offset == row_bytes_) [[unlikely]] {
+        offset = 0;
         row_ += row_step_;
       }
     }
+    offset_ = offset;
   }
 
  private:
