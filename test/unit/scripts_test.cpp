@@ -124,4 +124,17 @@ TEST_CASE("layers: a module includes only the shared headers of modules below it
   }
 }
 
+TEST_CASE("scripts: those run by hand give help, and refuse an argument that they cannot use" *
+          skip_without_checkout()) {
+  for (const char* script : {"scripts/bench-ranks", "scripts/make-traces", "scripts/screenshots"}) {
+    INFO(script);
+    const ProgramResult help = testing::run_program({script, "--help"});
+    CHECK(help.status == 0);
+    REQUIRE(!help.out.empty());
+    const ProgramResult refusal = testing::run_program({script, "--fast"});
+    CHECK(refusal.status == 2);
+    check_contains(refusal.err, {"'--fast'", help.out});
+  }
+}
+
 }  // namespace temper
