@@ -23,11 +23,16 @@ INCLUDES := -Iinclude -I.
 COMPILE = $(CXX) -std=c++20 $(INCLUDES) $(CPPFLAGS) $(WARNINGS) -fopenmp -MMD -MP
 LDLIBS += -fopenmp -ldl
 
+# The file $1, which holds the text $2 and is rewritten only when that changes. So a target can depend on a setting.
+stamp = $(eval $1: $(if $(call differ,$(file <$1),$2),stamp-changed); @mkdir -p $$(@D) && echo '$(strip $2)' > $$@)$1
+differ = $(subst <$(strip $1)>,,<$(strip $2)>)
+.PHONY: stamp-changed
+
 # The objects under $1 of the sources $2: one each, or with UNITY=1 one for each folder (mk/unity.mk).
 objects_of = $(if $(UNITY),$(call unity_objects,$1,$2),$(2:%=$1/%.o))
 unity_objects = $(foreach folder,$(sort $(dir $2)),$(call unit,$1/$(folder)unity.o,$(filter $(folder)%,$2)))
 # The object $1, made of the sources $2. Its prerequisites will not do as that list: an older build's .d file adds to them.
-unit = $(eval $1: $2)$(eval $1: private UNIT_SOURCES := $2)$1
+unit = $(eval $1: $2 $(call stamp,$1.sources,$2))$(eval $1: private UNIT_SOURCES := $2)$1
 
 SOURCES := $(filter-out src/cli/main.cpp src/cli/version.cpp,$(wildcard src/*/*.cpp))
 OBJECTS := $(call objects_of,$(BUILD),$(SOURCES))
@@ -55,12 +60,13 @@ $(BUILD)/libtemper.a: $(OBJECTS)
 
 define link
 @echo "  LINK  $@"
-@$(CXX) $(LDFLAGS) $^ $(LDLIBS) -o $@
+@$(CXX) $(LDFLAGS) $(filter %.o %.a,$^) $(LDLIBS) -o $@
 endef
 
 train: $(BUILD)/src/cli/main.cpp.o $(BUILD)/libtemper.a
 	$(link)
 
+$(BUILD)/temper-test: $(call stamp,$(BUILD)/test-sources,$(TEST_SOURCES))
 $(BUILD)/temper-test: $(call objects_of,$(BUILD),$(TEST_SOURCES)) $(TEST_SUPPORT) $(BUILD)/libtemper.a
 	$(link)
 

@@ -55,8 +55,4 @@ OBJECTS += $(CUDA_OBJECTS)
 
 # This file changes when the toolkit or the chips do, so that no program keeps objects of the setup before.
 CUDA_SETUP := $(if $(HAVE_CUDA),$(CUDA_ROOT) $(NVCC_MAJOR) $(CUDA_ARCHS),none)
-$(CUDA_OBJECTS): $(BUILD)/cuda-setup
-$(BUILD)/cuda-setup: $(if $(shell echo '$(CUDA_SETUP)' | cmp -s - $(BUILD)/cuda-setup || echo changed),cuda-changed)
-	@mkdir -p $(@D)
-	@echo '$(CUDA_SETUP)' > $@
-.PHONY: cuda-changed
+$(CUDA_OBJECTS): $(call stamp,$(BUILD)/cuda-setup,$(CUDA_SETUP))

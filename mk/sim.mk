@@ -48,8 +48,8 @@ $(SIM)/libtemper.a: $(filter-out $(SIM_CORE),$(SIM_OBJECTS))
 
 define link_sim
 @echo "  LINK  $@"
-@$(CXX) $(LDFLAGS) $(SANITIZERS) -Wl,-T,test/sim/shared_memory.ld $^ $(filter-out -lcudart_static,$(LDLIBS)) \
-  -lboost_context -o $@
+@$(CXX) $(LDFLAGS) $(SANITIZERS) -Wl,-T,test/sim/shared_memory.ld $(filter %.o %.a,$^) \
+  $(filter-out -lcudart_static,$(LDLIBS)) -lboost_context -o $@
 endef
 
 sim: train-sim $(SIM)/temper-bench
@@ -59,6 +59,7 @@ train-sim: $(BUILD)/src/cli/main.cpp.o $(SIM_CORE) $(SIM)/libtemper.a
 $(SIM)/temper-bench: $(BENCH_MAIN) $(BENCH_OBJECTS) $(SIM_CORE) $(SIM)/libtemper.a
 	$(link_sim)
 
+$(SIM)/temper-sim-test: $(call stamp,$(SIM)/test-sources,$(SIM_TEST_SOURCES))
 $(SIM)/temper-sim-test: $(SIM_TESTS) $(TEST_SUPPORT) $(SIM_CORE) $(SIM)/libtemper.a
 	$(link_sim)
 
