@@ -51,13 +51,22 @@ Right pack_right(float* to, Operand b, int64_t depth, int64_t cols) {
   return {to, width, depth * kTileCols};
 }
 
-// Rows of fp32 are read where they lie.
-Left pack_left(float* to, Operand a, int64_t rows, int64_t depth) {
+// Rows of fp32 are read where they lie. Columns are turned into rows, of which a strip takes less of the L1 cache,
+// unless the block meets one panel only.
+Left pack_left(float* to, Operand a, Shape product, int64_t depth) {
   if (!a.transpose && !a.stored.narrow) return as_stored(a.stored);
-  const Shape shape = a.transpose ? Shape{depth, rows} : Shape{rows, depth};
-  const Out copy(to, round_up(shape.cols, kLanes));
-  copy_block(copy, a.stored, shape);
-  return a.transpose ? transposed(copy) : as_stored(copy);
+  if (a.transpose && product.cols <= kTileCols) {
+    const Out columns(to, round_up(product.rows, kLanes));
+    copy_block(columns, a.stored, {depth, product.rows});
+    return transposed(columns);
+  }
+  const Out rows(to, round_up(depth, kLanes));
+  if (a.transpose) {
+    transpose_block(rows, a.stored, {depth, product.rows});
+  } else {
+    copy_block(rows, a.stored, {product.rows, depth});
+  }
+  return as_stored(rows);
 }
 
 void multiply_task(Out c, Operand a, Operand b, Shape shape, int64_t depth, const MatmulOptions& options,
@@ -77,7 +86,7 @@ void multiply_task(Out c, Operand a, Operand b, Shape shape, int64_t depth, cons
       const Lookahead next_left = rows_left > 0
                                       ? a.at(row + rows, k).ahead(std::min(kPackedRows, rows_left), slice)
                                       : a.at(0, k + slice).ahead(std::min(kPackedRows, shape.rows), next_slice);
-      const Left left = pack_left(scratch.a, a.at(row, k), rows, slice);
+      const Left left = pack_left(scratch.a, a.at(row, k), {rows, shape.cols}, slice);
       multiply_block(sums.at(row), {left, right, {rows, shape.cols}, slice, options.scale, options.accumulate || k > 0},
                      next_left, next_right.take(rows, rows + rows_left));
     }
