@@ -20,6 +20,7 @@ from .samples import Shape
 # Blocks of 64 cross the rows of every matrix, and the MLP's have several nested blocks, the last of them short.
 MODEL = Shape(hidden=120, intermediate=344, kv_heads=2, head_dim=16, dtype="float32")
 NESTED_BLOCK = 256
+LOOKUP_STEPS = 65535
 
 
 def _write_quantized(folder: Path, model: str, *, nested: bool, skipped: list[str] | None = None) -> str:
@@ -41,27 +42,37 @@ def _decoded(codes: torch.Tensor, state: QuantState) -> torch.Tensor:
     return dequantize_4bit(codes, state).reshape(shape)
 
 
-def _nearest_nested_scales(absmax: torch.Tensor, state: QuantState) -> torch.Tensor:
-    """The bytes by the format's definition. bitsandbytes' CPU kernel uses a coarse lookup, and may be one off."""
+def _quantized(weight: torch.Tensor) -> tuple[torch.Tensor, QuantState, torch.Tensor]:
+    """bitsandbytes' codes and state, and the numbers in [-1, 1] that its scales' bytes stand for."""
+    absmax = quantize_4bit(weight, blocksize=64, quant_type="nf4")[1].absmax
+    codes, state = quantize_4bit(weight, blocksize=64, quant_type="nf4", compress_statistics=True)
     groups = (absmax - state.offset).split(NESTED_BLOCK)
-    scaled = torch.cat([group * (1 / group.abs().max()) for group in groups])
-    return (scaled[:, None].double() - state.state2.code.double()).abs().argmin(dim=1).to(torch.uint8)
+    return codes, state, torch.cat([group * (1 / group.abs().max()) for group in groups])
 
 
-def _write_dequantized(folder: Path, model: str) -> tuple[str, int]:
-    """The model with its projections through NF4 and back, and the most by which a scale's byte was moved."""
+def _nearest_bytes(scales: torch.Tensor, state: QuantState) -> torch.Tensor:
+    """The bytes by the format's definition, which are Temper's."""
+    return (scales[:, None].double() - state.state2.code.double()).abs().argmin(dim=1).to(torch.uint8)
+
+
+def _on_lookup_grid(scales: torch.Tensor) -> torch.Tensor:
+    """bitsandbytes' CPU kernel rounds a scale like this before it finds the nearest byte."""
+    return 2 * ((scales + 1) * (LOOKUP_STEPS / 2) + 0.5).floor() / LOOKUP_STEPS - 1
+
+
+def _projections(model: torch.nn.Module) -> list[torch.nn.Parameter]:
+    return [parameter for name, parameter in model.named_parameters() if name.endswith("_proj.weight")]
+
+
+def _write_dequantized(folder: Path, model: str) -> str:
+    """The model with its projections through NF4 and back."""
     dense = trainer.load_model(model)
-    moved = 0
-    for name, parameter in dense.named_parameters():
-        if name.endswith("_proj.weight"):
-            absmax = quantize_4bit(parameter.data, blocksize=64, quant_type="nf4")[1].absmax
-            codes, state = quantize_4bit(parameter.data, blocksize=64, quant_type="nf4", compress_statistics=True)
-            nearest = _nearest_nested_scales(absmax, state)
-            moved = max(moved, int((nearest.int() - state.absmax.int()).abs().max()))
-            state.absmax = nearest
-            parameter.data = _decoded(codes, state)
+    for parameter in _projections(dense):
+        codes, state, scales = _quantized(parameter.data)
+        state.absmax = _nearest_bytes(scales, state)
+        parameter.data = _decoded(codes, state)
     dense.save_pretrained(folder)
-    return str(folder), moved
+    return str(folder)
 
 
 def _write_decoded(folder: Path, model: str, quantized: str) -> str:
@@ -92,10 +103,26 @@ def same_codes(work: Path) -> Iterator[Figure]:
     yield none_of("adapters that differ in any bit", [name for name in theirs if not ours[name].equal(theirs[name])])
 
 
+def _lora_job(model: str, work: Path) -> tuple[Job, list[Row]]:
+    return _smollm2_job(work, "lora") if model == "smollm2" else _random_job(work, MODEL, "lora", STEPS)
+
+
+def scale_bytes(model: str, work: Path) -> Iterator[Figure]:
+    moved = []
+    unexplained = 0
+    for parameter in _projections(trainer.load_model(_lora_job(model, work)[0].model)):
+        _, state, scales = _quantized(parameter.data)
+        moved.append((_nearest_bytes(scales, state).int() - state.absmax.int()).abs())
+        unexplained += int((_nearest_bytes(_on_lookup_grid(scales), state) != state.absmax).sum())
+    every = torch.cat(moved)
+    beyond = f"{int((every > 1).sum())} of {len(every)} are over 1; see docs/parity.md" if every.max() > 1 else ""
+    yield Figure("scale bytes from bitsandbytes'", int(every.max()), at_most=1, detail=beyond)
+    yield Figure("bytes its lookup does not explain", unexplained, at_most=0)
+
+
 def quantized_here(model: str, work: Path) -> Iterator[Figure]:
-    job, rows = _smollm2_job(work, "lora") if model == "smollm2" else _random_job(work, MODEL, "lora", STEPS)
-    dequantized, moved = _write_dequantized(work / "dequantized", job.model)
-    yield Figure("scale bytes from bitsandbytes'", moved, at_most=1)
+    job, rows = _lora_job(model, work)
+    dequantized = _write_dequantized(work / "dequantized", job.model)
     run = temper.train(job, work, "method=qlora")
     yield from _against_peft(run, replace(job, model=dequantized), rows, float64_loss=model == "smollm2")
     yield none_of("warnings on loading final/", load_final(run.final)[1])
@@ -115,6 +142,8 @@ def all_checks() -> dict[str, Check]:
         "nf4-codes": same_codes,
         "nf4-checkpoint-plain": partial(already_quantized, "qwen3", nested=False),
         "nf4-checkpoint-nested": partial(already_quantized, "qwen2", nested=True),
+        "nf4-scales-tiny": partial(scale_bytes, "tiny"),
+        "nf4-scales-smollm2": partial(scale_bytes, "smollm2"),
         "nf4-tiny-qlora": partial(quantized_here, "tiny"),
         "smollm2-qlora": partial(quantized_here, "smollm2"),
     }
