@@ -126,19 +126,19 @@ TEST_CASE("layers: a module includes only the shared headers of modules below it
 
 TEST_CASE("make: a unit is compiled again when its list of sources changes, and only then" * skip_without_checkout()) {
   const MachineWithoutFmt machine;
-  machine.add("c++",
-              R"(for word; do case $word in *.cpp) printf '%s;' "${word##*/}";; *.o) touch "$word"; esac; done)");
+  machine.add("c++", R"(for w; do case $w in *.cpp) echo "${w##*/}" >>"$here/calls";; *.o) touch "$w"; esac; done)");
   const auto compiled = [&](const std::string& sources) {
+    write_file(machine.path("calls"), "");
     const ProgramResult result = machine.make({"INSTALL_PACKAGES=0", "CXX=c++", "UNITY=1", "TEST_SOURCES=" + sources,
                                                machine.path("build/test/unit/unity.o")});
     REQUIRE(result.status == 0);
-    return result.out;
+    return machine.calls();
   };
   const std::string one = "test/unit/arena_test.cpp";
-  CHECK(compiled(one).ends_with("\narena_test.cpp;"));
-  CHECK(compiled(one).find("arena_test") == std::string::npos);
-  CHECK(compiled(one + " test/unit/batch_test.cpp").ends_with("\narena_test.cpp;batch_test.cpp;"));
-  CHECK(compiled(one).ends_with("\narena_test.cpp;"));
+  CHECK(compiled(one) == "arena_test.cpp\n");
+  CHECK(compiled(one) == "");
+  CHECK(compiled(one + " test/unit/batch_test.cpp") == "arena_test.cpp\nbatch_test.cpp\n");
+  CHECK(compiled(one) == "arena_test.cpp\n");
 }
 
 TEST_CASE("scripts: those run by hand give help, and refuse an argument that they cannot use" *
