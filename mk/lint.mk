@@ -59,8 +59,8 @@ $(LINT)/venv/installed: scripts/requirements-lint.txt
 	@$(PYTHON_TOOLS)/pip install --quiet --disable-pip-version-check --requirement $<
 	@touch $@
 
-.PHONY: lint lint-always lint-format lint-layers lint-shell lint-python format
-lint: lint-format lint-layers lint-shell lint-python
+.PHONY: lint lint-always lint-format lint-layers lint-shell lint-python lint-pages format
+lint: lint-format lint-layers lint-shell lint-python lint-pages
 	@$(if $(HAVE_CUDA),,echo "SKIPPED clang-tidy on the CUDA back end and the simulator: $(WHY_NO_CUDA).")
 
 lint-format:
@@ -76,6 +76,20 @@ lint-python: $(LINT)/venv/installed
 	@$(PYTHON_TOOLS)/ruff check --quiet .
 	@$(PYTHON_TOOLS)/ruff format --quiet --diff .
 	@$(if $(filter scripts/%,$(PYTHON_FILES)),$(PYTHON_TOOLS)/mypy $(filter scripts/%,$(PYTHON_FILES)))
+
+# A page runs its own script and the shared one as one. Its own comes first here, so that it keeps its line numbers.
+SHARED_SCRIPT := src/profiler/pages/page.js
+OWN_SCRIPTS := $(filter-out $(SHARED_SCRIPT),$(wildcard src/*/pages/*.js))
+BROWSER_GLOBALS := devicePixelRatio, document, getComputedStyle, getSelection, history, innerHeight, matchMedia, scrollTo, scrollY
+LINT_SCRIPTS := DENO_NO_UPDATE_CHECK=1 DENO_DIR=$(LINT)/deno $(PYTHON_TOOLS)/deno lint --quiet --no-config
+
+$(LINT)/pages/%.js: src/%.js $(SHARED_SCRIPT) mk/lint.mk
+	@mkdir -p $(@D)
+	@{ cat $< $(SHARED_SCRIPT); echo 'const { $(BROWSER_GLOBALS) } = globalThis;'; } > $@
+
+lint-pages: $(OWN_SCRIPTS:src/%=$(LINT)/pages/%) | $(LINT)/venv/installed
+	@$(LINT_SCRIPTS) $(OWN_SCRIPTS)
+	@$(LINT_SCRIPTS) --rules-include=no-undef,eqeqeq --rules-exclude=no-unused-vars $^
 
 format: $(LINT)/venv/installed
 	@clang-format -i $(CXX_FILES)
