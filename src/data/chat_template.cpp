@@ -4,6 +4,7 @@
 #include "src/data/jinja.hpp"
 #include "temper/core/json_field.hpp"
 #include "temper/core/text.hpp"
+#include "temper/formats/companion_files.hpp"
 
 namespace temper {
 namespace {
@@ -36,8 +37,8 @@ std::optional<ChatTemplate> find_chat_template(Repository* model, const std::str
     return read_template_file(setting);
   }
   if (model == nullptr) return std::nullopt;
-  std::optional<fs::path> path = with_tools ? model->find("additional_chat_templates/tool_use.jinja") : std::nullopt;
-  if (!path) path = model->find("chat_template.jinja");
+  std::optional<fs::path> path = with_tools ? model->find(kToolTemplateFile) : std::nullopt;
+  if (!path) path = model->find(kChatTemplateFile);
   if (path) return read_template_file(*path);
   path = model->find("tokenizer_config.json");
   return path ? template_in_config(*path, with_tools) : std::nullopt;

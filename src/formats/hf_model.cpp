@@ -7,7 +7,6 @@
 #include "src/formats/folder.hpp"
 #include "temper/core/error.hpp"
 #include "temper/core/json_field.hpp"
-#include "temper/core/log.hpp"
 #include "temper/core/text.hpp"
 
 namespace temper {
@@ -186,29 +185,6 @@ void write_llama_config(const fs::path& folder, const LlamaConfig& config, DType
 
   make_directories(folder);
   write_json_file(folder / "config.json", json);
-}
-
-std::vector<fs::path> fetch_companion_files(Repository& model) {
-  std::vector<fs::path> paths;
-  const auto fetch = [&](const char* file) {
-    try {
-      const std::optional<fs::path> path = model.find(file);
-      if (path) paths.push_back(*path);
-      return path.has_value();
-    } catch (const NotCachedError&) {
-      log::warn("{}: {} is not in the cache, so it will not be saved with the tuned model", model.name(), file);
-      return false;
-    }
-  };
-  if (!fetch("tokenizer.json")) {  // which holds these two
-    fetch("vocab.json");
-    fetch("merges.txt");
-  }
-  for (const char* file : {"tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json",
-                           "chat_template.jinja", "generation_config.json"}) {
-    fetch(file);
-  }
-  return paths;
 }
 
 }  // namespace temper

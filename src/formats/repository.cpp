@@ -27,10 +27,9 @@ class FolderRepository final : public Repository {
   }
 
   std::vector<std::string> list() override { return list_folder(folder_); }
-
- private:
   std::vector<std::string> glance() override { return list_folder(folder_, /*max_depth=*/1); }
 
+ private:
   std::string name_;
   fs::path folder_;
 };

@@ -8,7 +8,7 @@
 #include "temper/core/json.hpp"
 #include "temper/core/log.hpp"
 #include "temper/core/text.hpp"
-#include "temper/formats/hf_model.hpp"
+#include "temper/formats/companion_files.hpp"
 #include "temper/train/examples.hpp"
 #include "temper/train/serving.hpp"
 
@@ -48,8 +48,7 @@ std::optional<std::string> foreign_template(const ServedModel& model, const Prom
 }
 
 void write_export(const fs::path& folder, const ServedModel& model) {
-  const std::vector<fs::path> companions =
-      model.base.files ? fetch_companion_files(*model.base.files) : std::vector<fs::path>();
+  CompanionFiles companions = model.base.files ? CompanionFiles(*model.base.files) : CompanionFiles();
   std::optional<Prompter> prompter;
   if (find_tokenizer(model.base)) {
     prompter.emplace(model, std::nullopt);
@@ -58,14 +57,12 @@ void write_export(const fs::path& folder, const ServedModel& model) {
   }
   write_merged_model(folder, model, run_dtype(model.config, uses_cuda(model.config)),
                      prompter ? prompter->stop_ids() : model.base.config.eos_ids);
-  for (const fs::path& file : companions) write_file(folder / file.filename(), read_file(file));
-  if (!prompter) return;
-  if (!prompter->stop_ids().empty())
+  const std::optional<std::string> foreign = prompter ? foreign_template(model, *prompter) : std::nullopt;
+  if (foreign) companions.replace_chat_templates(*foreign);
+  companions.write(folder);
+  if (foreign) set_json_key(folder / "tokenizer_config.json", "chat_template", *foreign);  // where older readers look
+  if (prompter && !prompter->stop_ids().empty())
     set_json_key(folder / "generation_config.json", "eos_token_id", prompter->stop_ids());
-  if (const std::optional<std::string> text = foreign_template(model, *prompter)) {
-    write_file(folder / "chat_template.jinja", *text);
-    set_json_key(folder / "tokenizer_config.json", "chat_template", *text);  // where older readers look
-  }
 }
 
 ExportCheck check_export(const ServedModel& model, const fs::path& folder) {

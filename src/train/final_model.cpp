@@ -23,11 +23,10 @@ FinalModel::FinalModel(const Config& config, const BaseModel& base) {
   const std::string& name = base.files->name();
   base_name_ = fs::is_directory(name) ? fs::absolute(name).lexically_normal().string() : name;
   base_config_ = read_file(base.files->get("config.json"));
-  for (const fs::path& file : fetch_companion_files(*base.files)) companions_[file.filename()] = read_file(file);
+  companions_ = CompanionFiles(*base.files);
   const std::string& setting = config.dataset.chat_template;
   if (setting.empty() || setting == "model") return;
-  // This file overrides tokenizer_config.json's template.
-  companions_["chat_template.jinja"] = find_chat_template(base.files.get(), setting).value().text;
+  companions_.replace_chat_templates(find_chat_template(base.files.get(), setting).value().text);
 }
 
 void FinalModel::check_room(const fs::path& folder, const Config& config, int64_t steps, Engine& engine) {
@@ -55,7 +54,7 @@ void FinalModel::write(const fs::path& to, const Llama& model, const TensorSourc
     if (base_config_) write_file(to / "config.json", *base_config_);
     write_llama_config(to, spec.llama, spec.dtype, base_config_ ? std::optional(to / "config.json") : std::nullopt);
   }
-  for (const auto& [name, content] : companions_) write_file(to / name, content);
+  companions_.write(to);
 }
 
 }  // namespace temper

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <map>
-
+#include "temper/formats/companion_files.hpp"
 #include "temper/train/engine.hpp"
 #include "temper/train/job.hpp"
 #include "temper/train/run_folder.hpp"
@@ -25,7 +24,7 @@ class FinalModel {
 
   std::string base_name_;  // as PEFT will look for it, from any working directory
   std::optional<std::string> base_config_;
-  std::map<std::string, std::string> companions_;  // contents by name
+  CompanionFiles companions_;
 };
 
 }  // namespace temper

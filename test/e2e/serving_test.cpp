@@ -248,6 +248,28 @@ TEST_CASE("serving: a tuned model and its export reply as taught, and stop") {
   }
 }
 
+TEST_CASE("serving: final/ and an export have the model's template for tools, unless training used another") {
+  TinyRun tiny;
+  const std::string text =
+      "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+      "{% if add_generation_prompt %}assistant:{% endif %}";
+  const std::string model = write_talking_model(tiny);
+  const fs::path folder = model.substr(model.find('=') + 1);
+  const std::string for_tools = "additional_chat_templates/tool_use.jinja";
+  make_directories((folder / for_tools).parent_path());
+  write_file(folder / for_tools, "tools:" + text);
+  write_file(folder / "chat_template.jinja", text);
+  const std::string data = tiny.dir().write("a.jsonl", R"({"instruction": "Hi", "output": "Ho"})");
+  for (const std::string& setting : {std::string("model"), tiny.dir().write("mine.jinja", text).string()}) {
+    INFO(setting);
+    const Words job{model, "dataset.path=" + data, "dataset.chat_template=" + setting};
+    const RunResult run = tiny.train(job);
+    served("export", tiny, job + output_of(run) + Words{"--out", run.folder / "merged"});
+    for (const char* result : {"final", "merged"})
+      CHECK(fs::exists(run.folder / result / for_tools) == (setting == "model"));
+  }
+}
+
 TEST_CASE("serving: generate samples from the seed, and refuses what it cannot do") {
   const TinyRun tiny;
   const Words ask{write_talking_model(tiny), "--prompt", "Hi", "--max-tokens", "12", "--json"};

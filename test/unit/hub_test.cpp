@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <future>
 
+#include "temper/formats/companion_files.hpp"
 #include "temper/formats/hf_model.hpp"
 #include "test/support/hub_server.hpp"
 
@@ -335,7 +336,9 @@ TEST_CASE_FIXTURE(ServedModel, "hub: the cache serves when the hub cannot") {
   // What was never downloaded is not taken for absent: that would train on part of a data set.
   CHECK(open()->list().size() == 5);
   check_input_error([] { open()->find("model.safetensors"); }, {"model.safetensors is not in the cache"});
-  CHECK(fetch_companion_files(*open()).empty());
+  const testing::TempDir companions;
+  CompanionFiles(*open()).write(companions.path());
+  CHECK(fs::is_empty(companions.path()));
   check_input_error([] { open_repository("org/other", RepositoryKind::model, "model.path"); },
                     {"model.path is \"org/other\"", "has no copy", "./train configs/demo.toml"});
 

@@ -1,4 +1,4 @@
-#include "temper/formats/hf_model.hpp"
+#include "temper/formats/companion_files.hpp"
 #include "test/support/support.hpp"
 
 namespace temper {
@@ -29,12 +29,28 @@ TEST_CASE("repository: a folder with no config.json says what it is instead") {
   }
 }
 
-TEST_CASE("repository: the tokenizer and generation files travel with a model") {
-  const testing::TempDir folder;
-  for (const char* file : {"tokenizer.json", "vocab.json", "chat_template.jinja", "config.json"})
-    folder.write(file, "");
-  CHECK(fetch_companion_files(*open_repository(folder.path(), RepositoryKind::model, "model.path")) ==
-        std::vector{folder / "tokenizer.json", folder / "chat_template.jinja"});
+TEST_CASE("repository: the tokenizer, templates and generation files travel with a model") {
+  const testing::TempDir model;
+  const std::vector<std::string> travelling{"additional_chat_templates/rag.jinja",
+                                            "additional_chat_templates/tool_use.jinja", "chat_template.jinja",
+                                            "tokenizer.json"};
+  for (const std::string& file : travelling) model.write(file, file);
+  for (const char* file : {"vocab.json", "config.json", "additional_chat_templates/notes.txt"}) model.write(file, "");
+  const auto open = [](const testing::TempDir& folder) {
+    return open_repository(folder.path(), RepositoryKind::model, "model.path");
+  };
+  CompanionFiles companions(*open(model));
+
+  const testing::TempDir copy;
+  companions.write(copy.path());
+  REQUIRE(open(copy)->list() == travelling);
+  for (const std::string& file : travelling) CHECK(read_file(copy / file) == file);
+
+  const testing::TempDir replaced;
+  companions.replace_chat_templates("mine");
+  companions.write(replaced.path());
+  CHECK(open(replaced)->list() == std::vector<std::string>{"chat_template.jinja", "tokenizer.json"});
+  CHECK(read_file(replaced / "chat_template.jinja") == "mine");
 }
 
 }  // namespace temper

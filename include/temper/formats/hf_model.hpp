@@ -22,7 +22,4 @@ void write_model_weights(const fs::path& folder, std::span<const TensorSpec> ten
 void write_llama_config(const fs::path& folder, const LlamaConfig& config, DType dtype,
                         const std::optional<fs::path>& original);
 
-// Local paths of the files that travel with a tuned model: tokenizer, chat template and generation config.
-std::vector<fs::path> fetch_companion_files(Repository& model);
-
 }  // namespace temper

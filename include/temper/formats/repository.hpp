@@ -30,6 +30,9 @@ class Repository {
   // Every file, sorted.
   virtual std::vector<std::string> list() = 0;
 
+  // The files at the top and one folder down, or more. It must be quick even if the user named a whole disk.
+  virtual std::vector<std::string> glance() { return list(); }
+
   // As find(), but a missing file is an InputError.
   fs::path get(const std::string& file);
 
@@ -38,10 +41,6 @@ class Repository {
 
   // What to add to a message that a file is missing, if it may only be missing from the cache.
   virtual std::string absence_note() const { return {}; }
-
- protected:
-  // The files at the top and one folder down, or more. It must be quick even if the user named a whole disk.
-  virtual std::vector<std::string> glance() { return list(); }
 };
 
 enum class RepositoryKind : uint8_t { model, dataset };

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "temper/formats/repository.hpp"
+
+namespace temper {
+
+// A model's template for conversations with tools, if it has one apart from its default.
+inline constexpr const char* kToolTemplateFile = "additional_chat_templates/tool_use.jinja";
+inline constexpr const char* kChatTemplateFile = "chat_template.jinja";
+
+// The files that travel with a tuned model: tokenizer, chat templates and generation config.
+class CompanionFiles {
+ public:
+  CompanionFiles() = default;
+  explicit CompanionFiles(Repository& model);  // reads them whole
+
+  // Makes this the only template. transformers would prefer a named one of the model's for a conversation with tools.
+  void replace_chat_templates(std::string text);
+
+  void write(const fs::path& folder) const;
+
+ private:
+  bool add(Repository& model, const std::string& file);
+
+  std::map<std::string, std::string> contents_;  // by name
+};
+
+}  // namespace temper

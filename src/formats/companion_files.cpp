@@ -1,0 +1,66 @@
+#include "temper/formats/companion_files.hpp"
+
+#include <set>
+
+#include "temper/core/log.hpp"
+
+namespace temper {
+namespace {
+
+bool is_named_template(const fs::path& file) {
+  return file.parent_path() == fs::path(kToolTemplateFile).parent_path() && file.extension() == ".jinja";
+}
+
+std::set<std::string> named_templates(Repository& model) {
+  std::set<std::string> files;
+  try {
+    for (const std::string& file : model.glance()) {
+      if (is_named_template(file)) files.insert(file);
+    }
+  } catch (const std::runtime_error&) {
+    files = {kToolTemplateFile};  // some mirrors serve files but no list. Training can have used only this one
+  }
+  return files;
+}
+
+}  // namespace
+
+CompanionFiles::CompanionFiles(Repository& model) {
+  if (!add(model, "tokenizer.json")) {  // which holds these two
+    add(model, "vocab.json");
+    add(model, "merges.txt");
+  }
+  for (const char* file : {"tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json",
+                           kChatTemplateFile, "generation_config.json"}) {
+    add(model, file);
+  }
+  for (const std::string& file : named_templates(model)) add(model, file);
+}
+
+bool CompanionFiles::add(Repository& model, const std::string& file) {
+  try {
+    const std::optional<fs::path> path = model.find(file);
+    if (path) contents_[file] = read_file(*path);
+    return path.has_value();
+  } catch (const NotCachedError&) {
+    log::warn("{}: {} is not in the cache, so it will not be saved with the tuned model", model.name(), file);
+    return false;
+  }
+}
+
+// The file overrides any template in tokenizer_config.json.
+void CompanionFiles::replace_chat_templates(std::string text) {
+  std::erase_if(contents_, [](const auto& entry) { return is_named_template(entry.first); });
+  contents_[kChatTemplateFile] = std::move(text);
+}
+
+void CompanionFiles::write(const fs::path& folder) const {
+  for (const auto& [name, content] : contents_) {
+    const fs::path path = folder / name;
+    make_directories(path.parent_path());
+    write_file(path, content);
+    if (is_named_template(name)) sync_directory(path.parent_path());  // the caller syncs only `folder`
+  }
+}
+
+}  // namespace temper
