@@ -10,6 +10,7 @@
 #include "src/data/file_kind.hpp"
 #include "src/data/row.hpp"
 #include "temper/core/text.hpp"
+#include "temper/data/dataset.hpp"
 #include "temper/formats/repository.hpp"
 
 namespace temper {
@@ -165,15 +166,28 @@ DatasetFiles files_of_repository(Repository& repository) {
   return files;
 }
 
+bool has_wildcards(const std::string& path) { return path.find_first_of("*?[{") != std::string::npos; }
+
 }  // namespace
 
 DatasetFiles find_dataset_files(const std::string& path) {
   std::error_code error;
   const fs::file_status status = fs::status(path, error);
-  if (!fs::exists(status) && path.find_first_of("*?[{") != std::string::npos) return files_of_glob(path);
+  if (!fs::exists(status) && has_wildcards(path)) return files_of_glob(path);
   const bool named_as_file = kind_by_extension(path) != FileKind::unknown || has_gzip_extension(path);
   if (fs::exists(status) ? !fs::is_directory(status) : named_as_file) return {.read = {{path, path}}};
   return files_of_repository(*open_repository(path, RepositoryKind::dataset, "dataset.path"));
+}
+
+std::vector<fs::path> local_dataset_files(const std::string& path) {
+  if (std::error_code unreadable; !fs::exists(path, unreadable) && !has_wildcards(path)) return {};
+  try {
+    std::vector<fs::path> paths;
+    for (const DatasetFile& file : find_dataset_files(path).read) paths.push_back(file.path);
+    return paths;
+  } catch (const InputError&) {
+    return {};
+  }
 }
 
 }  // namespace temper

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "src/train/all_ranks.hpp"
+#include "src/train/changed_inputs.hpp"
 #include "src/train/checkpoint_shards.hpp"
 #include "src/train/training_loop.hpp"
 #include "temper/core/log.hpp"
@@ -223,6 +224,7 @@ int train(const Config& config, const std::string& name) {
   world::join(config);
   const MeshShape shape = mesh_shape(config, world::size());
   if (from_rank_0(world::rank() == 0 && RunFolder::holds_finished(config), "rank 0 to look at output_dir")) {
+    if (world::rank() == 0) warn_of_changed_inputs(config, fs::path(config.output_dir) / kFinalFolder);
     log::info("{} already holds this job, finished. Set overwrite=true to run it again", config.output_dir);
     return 0;
   }

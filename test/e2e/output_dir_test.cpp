@@ -23,6 +23,29 @@ TEST_CASE("output_dir: an earlier run's final/ is never replaced unasked") {
   CHECK(!fs::exists(first.folder / "final.partial"));
 }
 
+TEST_CASE("output_dir: a finished job warns of the files that were edited since, and not of those that are gone") {
+  TinyRun tiny;
+  const fs::path data = tiny.dir().write("data/rows.jsonl", R"({"input_ids": [1, 2, 3]})");
+  for (const fs::path& named : {data, data.parent_path(), data.parent_path() / "*.jsonl"}) {
+    INFO(named.string());
+    const auto long_ago = fs::last_write_time(tiny.config());
+    const fs::path weights = tiny.model() / "model.safetensors";
+    for (const fs::path& file : {data, weights}) fs::last_write_time(file, long_ago);
+    const Words job{"dataset.path=" + named.string()};
+    const fs::path folder = tiny.train(job).folder;
+    const auto run_again = [&] { return tiny.train(job + Words{"output_dir=" + folder.string()}).err; };
+    CHECK(run_again().find("changed") == std::string::npos);
+
+    for (const fs::path& file : {data, weights})
+      fs::last_write_time(file, fs::last_write_time(folder / "final") + std::chrono::seconds(1));
+    check_contains(run_again(), {"dataset.path: ", "rows.jsonl", "model.path: ", "model.safetensors",
+                                 "changed after the run finished", "already holds this job"});
+    fs::rename(data, tiny.dir() / "aside");
+    CHECK(run_again().find("dataset.path") == std::string::npos);
+    fs::rename(tiny.dir() / "aside", data);
+  }
+}
+
 TEST_CASE("output_dir: a saved config.toml does not carry the permission to overwrite") {
   TinyRun tiny;
   const RunResult run = tiny.train({"overwrite=true"});

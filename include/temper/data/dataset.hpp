@@ -57,4 +57,7 @@ struct LoadedDataset {
 // not use, and the warnings.
 LoadedDataset load_dataset(const DatasetOptions& options);
 
+// The files that a dataset.path names. None if they are on the hub, or cannot be found.
+std::vector<fs::path> local_dataset_files(const std::string& path);
+
 }  // namespace temper
