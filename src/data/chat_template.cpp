@@ -28,8 +28,10 @@ std::optional<ChatTemplate> template_in_config(const fs::path& path, bool with_t
 
 }  // namespace
 
+bool names_template_file(const std::string& setting) { return !setting.empty() && setting != "model"; }
+
 std::optional<ChatTemplate> find_chat_template(Repository* model, const std::string& setting, bool with_tools) {
-  if (!setting.empty() && setting != "model") {
+  if (names_template_file(setting)) {
     std::error_code unusable;
     if (!fs::exists(setting, unusable)) {
       throw InputError("dataset.chat_template is {}, which is neither \"model\" nor a file", quote(setting));

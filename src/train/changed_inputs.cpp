@@ -4,6 +4,7 @@
 
 #include "temper/core/log.hpp"
 #include "temper/core/text.hpp"
+#include "temper/data/chat_template.hpp"
 #include "temper/data/dataset.hpp"
 
 namespace temper {
@@ -13,7 +14,7 @@ namespace {
 std::vector<fs::path> model_files(const std::string& folder) {
   std::vector<fs::path> files;
   std::error_code absent;
-  for (const fs::directory_entry& entry : fs::directory_iterator(expand_home(folder), absent)) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, absent)) {
     const fs::path kind = entry.path().extension();
     if (kind == ".safetensors" || kind == ".json" || kind == ".jinja" || kind == ".model") files.push_back(entry);
   }
@@ -39,7 +40,7 @@ void warn_of_changed_inputs(const Config& config, const fs::path& result) {
   };
   if (config.dataset.format != DatasetFormat::synthetic)
     check("dataset.path", local_dataset_files(config.dataset.path));
-  if (config.dataset.chat_template != "model") check("dataset.chat_template", {config.dataset.chat_template});
+  if (names_template_file(config.dataset.chat_template)) check("dataset.chat_template", {config.dataset.chat_template});
   if (config.model.preset.empty()) check("model.path", model_files(config.model.path));
   if (config.method != Method::full) check("lora.init_from", model_files(config.lora.init_from));
 }

@@ -43,7 +43,7 @@ void set_json_key(const fs::path& file, const char* key, const Json& value) {
 std::optional<std::string> foreign_template(const ServedModel& model, const Prompter& prompter) {
   if (prompter.style() == PromptStyle::alpaca) return alpaca_chat_template(prompter.tokenizer());
   const std::string setting = model.trained_with.value_or(model.config.dataset).chat_template;
-  if (!prompter.chat_template() || setting.empty() || setting == "model") return std::nullopt;
+  if (!prompter.chat_template() || !names_template_file(setting)) return std::nullopt;
   return prompter.chat_template()->text;
 }
 

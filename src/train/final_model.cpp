@@ -25,7 +25,7 @@ FinalModel::FinalModel(const Config& config, const BaseModel& base) {
   base_config_ = read_file(base.files->get("config.json"));
   companions_ = CompanionFiles(*base.files);
   const std::string& setting = config.dataset.chat_template;
-  if (setting.empty() || setting == "model") return;
+  if (!names_template_file(setting)) return;
   companions_.replace_chat_templates(find_chat_template(base.files.get(), setting).value().text);
 }
 

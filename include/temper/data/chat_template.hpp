@@ -13,8 +13,11 @@ struct ChatTemplate {
   std::string text;
 };
 
-// `setting` is dataset.chat_template: a Jinja file, or empty or "model" for the model's own. A model with several
-// templates gives the one named tool_use if `with_tools`, and else the default. Nothing if the model has none.
+// `setting` is dataset.chat_template: a Jinja file, or empty or "model" for the model's own.
+bool names_template_file(const std::string& setting);
+
+// The template that `setting` asks for. A model with several gives the one named tool_use if `with_tools`, and else the
+// default. Nothing if the model has none.
 std::optional<ChatTemplate> find_chat_template(Repository* model, const std::string& setting, bool with_tools = false);
 
 struct ChatMessage {
